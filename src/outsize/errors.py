@@ -1,0 +1,34 @@
+"""The errors that Outsize raises, and the sizes that their messages quote."""
+
+
+class OutsizeError(Exception):
+    """The base of Outsize's errors. Each message names the cause and what to do.
+
+    >>> import outsize as oz
+    >>> try:
+    ...     oz.open("missing.npy")
+    ... except oz.OutsizeError as error:
+    ...     print(type(error).__name__)
+    StorageError
+    """
+
+
+class BudgetError(OutsizeError):
+    """A budget is not a size, or the work does not fit in it."""
+
+
+class StorageError(OutsizeError):
+    """A file cannot be read or written, or is not what it claims to be."""
+
+
+class UnsupportedError(OutsizeError):
+    """An operation cannot be carried out as asked."""
+
+
+def format_bytes(count: float) -> str:
+    """A size for people to read, such as ``1.5 MiB``."""
+    for unit in ("B", "KiB", "MiB", "GiB", "TiB"):
+        if count < 1024:
+            return f"{count:.4g} {unit}" if count >= 999.5 else f"{count:.3g} {unit}"
+        count /= 1024
+    return f"{count:.3g} PiB"

@@ -1,0 +1,37 @@
+"""Every difference between the supported versions of JAX."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from jax.extend.core import ClosedJaxpr
+
+# Primitives that only call a jaxpr, and the parameter that holds it.
+CALL_BODIES = {
+    "jit": "jaxpr",
+    "remat2": "jaxpr",
+    "composite": "jaxpr",
+    "call": "call_jaxpr",
+    "closed_call": "call_jaxpr",
+    "eval_jaxpr": "call_jaxpr",
+    "custom_jvp_call": "call_jaxpr",
+    "custom_vjp_call": "call_jaxpr",
+    "custom_vmap_call": "call",
+}
+
+
+def closed(jaxpr: Any) -> ClosedJaxpr:
+    """``jaxpr`` with its constants attached; before 0.12 an open jaxpr is of another class."""
+    return jaxpr if isinstance(jaxpr, ClosedJaxpr) else ClosedJaxpr(jaxpr, ())
+
+
+def scan_counts(params: Mapping[str, Any]) -> tuple[int, int]:
+    """How many of a scan's operands are constants, and how many are carried."""
+    if "num_consts" in params:
+        return params["num_consts"], params["num_carry"]
+    constants, carried, _ = params["ft_in"].unpack()
+    return len(constants), len(carried)
+
+
+def lowered(traced: Any) -> ClosedJaxpr:
+    """The jaxpr of ``jax.jit(f).trace(...)``, with high-level primitives expanded."""
+    return traced.lojax.jaxpr if traced.jaxpr.is_high else traced.jaxpr

@@ -1,0 +1,94 @@
+"""What the engine asks of a stored array. A box is its first index and its size along each axis."""
+
+import abc
+import math
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+Index = Sequence[int]
+
+
+@dataclass(frozen=True)
+class Layout:
+    """What it costs to read or write a box. Arrays of equal layout share a plan."""
+
+    order: tuple[int, ...]  # the axes, from the slowest-varying to the fastest
+    chunks: tuple[int, ...] | None = None  # the unit of decoding or encoding, if there is one
+    workspace: int = 0  # the bytes that one read or write holds besides its box, at most
+    mappable: bool = False  # whether `Source.lend` can spare the copy of a contiguous box
+
+
+@dataclass
+class Loan:
+    """A read-only, C-contiguous, 64-byte-aligned view of a box."""
+
+    array: np.ndarray
+
+    def release(self) -> None:
+        """Take the view's pages out of resident memory."""
+
+
+class Source(abc.ABC):
+    """A stored array that never changes. Any thread may read it, and it can be pickled."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype  # after decoding, in native byte order
+    layout: Layout
+    name: str  # for messages: the file and the key
+    path: Path | None = None  # the local file or folder, if there is just one
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    @abc.abstractmethod
+    def read(self, start: Index, out: np.ndarray) -> None:
+        """Fill ``out`` with the box of its shape at ``start``, which lies inside the array.
+
+        ``out`` may be a strided view, and may have the narrower dtype that JAX uses with x64 off;
+        an integer that does not fit is then an error.
+        """
+
+    def lend(self, start: Index, size: Index) -> Loan | None:
+        """The box without a copy and with its pages loaded, or None if that cannot be done."""
+        return None
+
+    def take(self, rows: np.ndarray, start: Index, out: np.ndarray) -> None:
+        """Like `read`, for the sorted, distinct ``rows`` of axis 0; ``start`` covers the other axes."""
+        breaks = [0, *(np.flatnonzero(np.diff(rows) != 1) + 1), len(rows)]
+        for first, last in zip(breaks, breaks[1:]):
+            if first < last:
+                self.read((int(rows[first]), *start), out[first:last])
+
+    def prefetch(self, start: Index, size: Index) -> None:  # noqa: B027
+        """Hint that the box will be read soon. Holds none of this process's memory."""
+
+    @abc.abstractmethod
+    def check(self) -> None:
+        """Raise a `StorageError` if the array was changed, truncated or deleted since it was opened."""
+
+    @abc.abstractmethod
+    def identity(self) -> Hashable:
+        """Strings and integers that are equal, in any process, while the contents are the same."""
+
+
+class Sink(abc.ABC):
+    """An array being written. Threads, and processes that unpickled it, may write disjoint boxes.
+
+    If the layout has chunks, concurrent writers must not share one.
+    """
+
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    layout: Layout
+
+    @abc.abstractmethod
+    def write(self, start: Index, block: np.ndarray) -> None:
+        """Store ``block`` at ``start``, leaving none of it in this process's memory."""
+
+    @abc.abstractmethod
+    def sync(self) -> None:
+        """Make what has been written survive a crash."""
