@@ -2,7 +2,7 @@
 
 import abc
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -39,6 +39,7 @@ class Source(abc.ABC):
     layout: Layout
     name: str  # for messages: the file and the key
     path: Path | None = None  # the local file or folder, if there is just one
+    metadata: Mapping[str, str] = {}  # the text that the file holds beside its arrays
 
     @property
     def nbytes(self) -> int:
@@ -66,6 +67,10 @@ class Source(abc.ABC):
     def prefetch(self, start: Index, size: Index) -> None:  # noqa: B027
         """Hint that the box will be read soon. Holds none of this process's memory."""
 
+    def memmap(self) -> np.memmap | None:
+        """A read-only map of the whole array, or None if it is not stored as it is in memory."""
+        return None
+
     @abc.abstractmethod
     def check(self) -> None:
         """Raise a `StorageError` if the array was changed, truncated or deleted since it was opened."""
@@ -84,6 +89,7 @@ class Sink(abc.ABC):
     shape: tuple[int, ...]
     dtype: np.dtype
     layout: Layout
+    shared: bool = True  # whether other processes may write it
 
     @abc.abstractmethod
     def write(self, start: Index, block: np.ndarray) -> None:

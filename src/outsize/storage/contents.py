@@ -1,0 +1,119 @@
+"""What the readers of all formats share: a file's table of contents, and limits on what it may claim."""
+
+import contextlib
+import importlib
+import json
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+
+from outsize.errors import OutsizeError, StorageError
+from outsize.storage.base import Source
+from outsize.storage.boxes import Shape, is_numeric
+
+MAX_RANK = 32
+MAX_BYTES = 2**60
+MAX_DEPTH = 100
+MAX_JSON = 100_000_000  # the limit of the safetensors format
+
+
+class NotNumeric(StorageError):
+    """An array that JAX has no dtype for. It does not stop the others in its file from opening."""
+
+
+@dataclass(frozen=True)
+class Options:
+    decode: bool = True
+    missing_chunks: str = "fill"
+
+
+@dataclass
+class Contents:
+    """How to open each array of a file. The key of a file's one nameless array is None."""
+
+    arrays: dict[Any, Callable[[], Source]]
+    metadata: dict[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Spec:
+    """An array to be written."""
+
+    shape: Shape
+    dtype: np.dtype
+    chunks: Shape | None = None
+
+
+def describe(file: object, key: str | None) -> str:
+    return str(file) if key is None else f"{file}[{key!r}]"
+
+
+def damaged(name: object, cause: object) -> StorageError:
+    return StorageError(f"{name} is damaged: {str(cause).rstrip('.')}. Copy or write it again.")
+
+
+@contextlib.contextmanager
+def parsing(name: object) -> Iterator[None]:
+    """Blame the file for whatever a library raises on reading it."""
+    try:
+        yield
+    except (OutsizeError, MemoryError):
+        raise
+    except Exception as error:
+        raise damaged(name, str(error) or type(error).__name__) from error
+
+
+def is_count(value: object) -> bool:
+    return isinstance(value, int | np.integer) and not isinstance(value, bool) and bool(value >= 0)
+
+
+def checked_shape(shape: Any, itemsize: int, name: str) -> Shape:
+    if not isinstance(shape, list | tuple) or not all(map(is_count, shape)):
+        raise damaged(name, f"{str(shape)[:80]} is not a shape")
+    if len(shape) > MAX_RANK:
+        raise damaged(name, f"it claims {len(shape)} axes, and the limit is {MAX_RANK}")
+    if math.prod(max(int(n), 1) for n in shape) * max(itemsize, 1) > MAX_BYTES:
+        raise damaged(name, "it claims a size over the limit of 1 EiB")
+    return tuple(map(int, shape))
+
+
+def require_numeric(dtype: np.dtype, name: str) -> None:
+    if not is_numeric(dtype):
+        raise NotNumeric(f"{name} holds {str(dtype)[:80]}, which JAX cannot compute on. Store it as numbers.")
+
+
+def parse_json(text: bytes | str, name: object) -> dict[str, Any]:
+    """A JSON object without repeated keys."""
+
+    def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        if len(result := dict(pairs)) < len(pairs):
+            raise damaged(name, "its header repeats a key")
+        return result
+
+    try:
+        value = json.loads(text if isinstance(text, str) else text.decode(), object_pairs_hook=unique)
+    except RecursionError:
+        raise damaged(name, "its header is nested too deeply") from None
+    except ValueError as error:
+        raise damaged(name, f"its header is not JSON ({error})") from error
+    if not isinstance(value, dict):
+        raise damaged(name, "its header is not a JSON object")
+    return value
+
+
+def text_items(attributes: Any) -> dict[str, str]:
+    return {key: value for key, value in attributes.items() if isinstance(value, str)}
+
+
+def optional(module: str, purpose: str, packages: str | None = None) -> ModuleType:
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        library = module.partition(".")[0]
+        raise StorageError(
+            f"{purpose} needs {library}, which cannot be imported. Install it: pip install {packages or library}"
+        ) from error

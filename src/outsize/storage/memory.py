@@ -1,0 +1,129 @@
+"""NumPy arrays and memory maps as sources and sinks."""
+
+import hashlib
+import mmap
+from collections.abc import Hashable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.lib.array_utils import byte_bounds
+from numpy.typing import DTypeLike
+
+from outsize.storage import boxes, system
+from outsize.storage.base import Index, Layout, Loan, Sink, Source
+from outsize.storage.boxes import ALIGNMENT, WINDOW, WORKSPACE
+from outsize.storage.files import changed, reading
+
+_HUGE_PAGE = 2 * 1024 * 1024  # touching one byte of a file may map this much around it
+
+
+def _shared_map(array: Any) -> np.memmap | None:
+    """The map of a file that ``array`` views, unless its pages may hold the only copy of a change."""
+    while isinstance(array, np.ndarray):
+        if isinstance(array, np.memmap) and isinstance(array.base, mmap.mmap):
+            return array if array.mode != "c" and array.size else None
+        array = array.base
+    return None
+
+
+class MemorySource(Source):
+    """An array that its owner does not change. The pages of a mapped file are dropped once read."""
+
+    def __init__(self, array: np.ndarray, name: str) -> None:
+        self.array, self.name = array, name
+        self.shape, self.dtype = array.shape, boxes.native(array.dtype)
+        self._map = _shared_map(array)
+        if self._map is not None and self._map.filename:
+            self.path = Path(self._map.filename)
+        axes = range(array.ndim)
+        order = axes if array.flags.c_contiguous else sorted(axes, key=lambda axis: -abs(array.strides[axis]))
+        self.layout = Layout(tuple(order), None, 0 if self._map is None else WORKSPACE, _lendable(array))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return MemorySource, (np.asarray(self.array), self.name)
+
+    def read(self, start: Index, out: np.ndarray) -> None:
+        box = np.asarray(self.array)[boxes.slices(start, out.shape)]
+        if self._map is None:
+            return boxes.narrow(box, out, self.name)
+        self.check()
+        tile = [max(1, WINDOW // max(1, abs(stride))) for stride in box.strides]
+        for _, place in boxes.tiles(box.shape, tile):
+            boxes.narrow(box[place], out[place], self.name)
+            self._drop(box[place])
+
+    def lend(self, start: Index, size: Index) -> Loan | None:
+        box = np.asarray(self.array)[boxes.slices(start, size)]
+        if not (box.size and _lendable(box)):
+            return None
+        box.flags.writeable = False
+        if self._map is None:
+            return Loan(box)
+        self.check()
+        return _MapLoan(box, self)
+
+    def take(self, rows: np.ndarray, start: Index, out: np.ndarray) -> None:
+        if out.size == 0:
+            return
+        if self._map is not None:
+            grid = boxes.fit(self.shape, WINDOW // self.dtype.itemsize)
+            return boxes.take_by_cells(self, rows, start, out, grid)
+        band = np.asarray(self.array)[(slice(None), *boxes.slices(start, out.shape[1:]))]
+        for _, place in boxes.tiles(out.shape, boxes.fit(out.shape, WINDOW // 4 // self.dtype.itemsize)):
+            boxes.narrow(band[(rows[place[0]], *place[1:])], out[place], self.name)
+
+    def _drop(self, box: np.ndarray) -> None:
+        assert self._map is not None
+        (low, high), (first, last) = byte_bounds(box), byte_bounds(self._map)
+        system.drop_pages(max(first, low - low % _HUGE_PAGE), min(last, high + -high % _HUGE_PAGE))
+
+    def memmap(self) -> np.memmap | None:
+        if self._map is None or not isinstance(self.array, np.memmap):
+            return None
+        view = self.array.view()
+        view.flags.writeable = False
+        return view
+
+    def check(self) -> None:
+        if self._map is not None:
+            mapping: Any = self._map.base
+            if mapping.size() < self._map.offset + self._map.nbytes:
+                raise changed(self.path or self.name, "truncated")
+
+    def identity(self) -> Hashable:
+        digest = hashlib.sha256()
+        for corner, place in boxes.tiles(self.shape, boxes.fit(self.shape, WINDOW // self.dtype.itemsize)):
+            part = np.empty(self.array[place].shape, self.dtype)
+            self.read(corner, part)
+            digest.update(boxes.as_bytes(part))
+        return self.shape, str(self.dtype), digest.hexdigest()
+
+
+def _lendable(array: np.ndarray) -> bool:
+    return array.flags.c_contiguous and array.dtype.isnative and array.ctypes.data % ALIGNMENT == 0
+
+
+class _MapLoan(Loan):
+    def __init__(self, array: np.ndarray, owner: MemorySource) -> None:
+        self.array, self._owner = array, owner
+        with reading(Path(owner.name)):
+            system.load_pages(*byte_bounds(array))
+
+    def release(self) -> None:
+        self._owner._drop(self.array)
+
+
+class MemorySink(Sink):
+    shared = False
+
+    def __init__(self, shape: Index, dtype: DTypeLike) -> None:
+        self.array = boxes.aligned_empty(shape, dtype)
+        self.shape, self.dtype = self.array.shape, self.array.dtype
+        self.layout = Layout(tuple(range(self.array.ndim)))
+
+    def write(self, start: Index, block: np.ndarray) -> None:
+        boxes.narrow(np.asarray(block), self.array[boxes.slices(start, block.shape)], "A block")
+
+    def sync(self) -> None:
+        """Memory does not survive a crash."""

@@ -1,0 +1,165 @@
+"""Moving a strided box between a file and an array, in few system calls and little memory.
+
+Long runs go straight to or from the array. Short ones are staged in a window: runs that lie close
+together travel as one segment, gaps included, and a single NumPy copy sorts out each window.
+Axes are given from the slowest-varying in the file to the fastest.
+"""
+
+import contextlib
+import fcntl
+import math
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from outsize.storage import system
+from outsize.storage.base import Index
+from outsize.storage.boxes import WINDOW, Slices, as_bytes, c_strides, dot, narrow, tiles
+from outsize.storage.files import read_into, write_from
+
+GAP = 16 * 1024  # copying this many unwanted bytes costs about as much as a system call
+LONG_RUN = 32 * 1024
+_MAX_SEGMENTS = 2048  # of one window, which bounds the lists of their offsets
+
+
+@dataclass(frozen=True)
+class Extent:
+    """Where a box lies in a file."""
+
+    offset: int
+    size: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: np.dtype
+
+    def segments(self, gap: float = 0) -> tuple[int, int]:
+        """How many axes step between segments, and a segment's bytes, if gaps up to ``gap`` are joined."""
+        span = self.dtype.itemsize
+        for axis in reversed(range(len(self.size))):
+            if self.size[axis] > 1 and self.strides[axis] - span > gap:
+                return axis + 1, span
+            span += (self.size[axis] - 1) * self.strides[axis]
+        return 0, span
+
+    def direct_runs(self, array: np.ndarray) -> Iterator[tuple[memoryview, int]] | None:
+        """Each run's memory in ``array`` and offset in the file, if that needs no staging."""
+        outer, run = self.segments()
+        long_enough = outer == 0 or run >= LONG_RUN
+        if not (long_enough and array.dtype == self.dtype and array[(*[0] * outer, ...)].flags.c_contiguous):
+            return None
+        return (
+            (as_bytes(array[(*index, ...)]), self.offset + dot(index, self.strides))
+            for index in np.ndindex(self.size[:outer])
+        )
+
+
+@dataclass
+class _Window:
+    """Segments of equal length, packed one after another."""
+
+    place: Slices  # in the box
+    offsets: list[int]
+    length: int
+    memory: memoryview
+    values: np.ndarray  # the wanted elements of `memory`
+
+    def read(self, descriptor: int) -> None:
+        memory, length, preadv = self.memory, self.length, os.preadv
+        for at, offset in zip(range(0, len(memory), length), self.offsets):
+            if preadv(descriptor, [memory[at : at + length]], offset) != length:
+                read_into(descriptor, memory[at : at + length], offset)
+
+    def write(self, descriptor: int) -> None:
+        memory, length, pwrite = self.memory, self.length, os.pwrite
+        for at, offset in zip(range(0, len(memory), length), self.offsets):
+            if pwrite(descriptor, memory[at : at + length], offset) != length:
+                write_from(descriptor, memory[at : at + length], offset)
+
+
+def _windows(extent: Extent, array: np.ndarray, gap: int) -> Iterator[_Window]:
+    size, strides, itemsize = extent.size, extent.strides, extent.dtype.itemsize
+    # A copy that transposes is fast only if a window holds several runs.
+    transposing = len(size) > 1 and abs(array.strides[-1]) > abs(array.strides[-2])
+    room = WINDOW // min(size[-2], 16) if transposing else WINDOW
+    tile, outer, used = list(size), 0, itemsize
+    for axis in reversed(range(len(size))):
+        if not outer and size[axis] > 1 and strides[axis] - used > gap:
+            outer, used = axis + 1, max(used, WINDOW // _MAX_SEGMENTS)
+        step = used if outer else strides[axis]
+        tile[axis] = max(1, min(size[axis], 1 + (room - used) // step))
+        used, room = used + (tile[axis] - 1) * step, WINDOW
+
+    buffer = np.empty(used, np.uint8)
+    for corner, place in tiles(size, tile):
+        shape = array[place].shape
+        length = itemsize + dot([n - 1 for n in shape[outer:]], strides[outer:])
+        offsets = np.array(extent.offset + dot(corner, strides))
+        for count, stride in zip(shape[:outer], strides):
+            offsets = np.add.outer(offsets, np.arange(count) * stride)
+        packed = (*c_strides(shape[:outer], length), *strides[outer:])
+        values = np.ndarray(shape, extent.dtype, buffer, strides=packed)
+        yield _Window(place, offsets.ravel().tolist(), length, buffer.data, values)
+
+
+def read_box(descriptor: int, extent: Extent, out: np.ndarray, name: str) -> None:
+    if runs := extent.direct_runs(out):
+        for memory, offset in runs:
+            read_into(descriptor, memory, offset)
+        return
+    for window in _windows(extent, out, GAP):
+        window.read(descriptor)
+        narrow(window.values, out[window.place], name)
+
+
+def write_box(descriptor: int, extent: Extent, block: np.ndarray, name: str) -> None:
+    # Joining runs rewrites the gaps, which belong to other writers: those are locked out meanwhile.
+    gap = GAP // 4
+    joins = extent.segments(gap) != extent.segments() and extent.segments()[1] < LONG_RUN
+    with _locked(descriptor, fcntl.LOCK_EX if joins else fcntl.LOCK_SH) as locked:
+        if runs := extent.direct_runs(block):
+            for memory, offset in runs:
+                write_from(descriptor, memory, offset)
+            return
+        for window in _windows(extent, block, gap if joins and locked else 0):
+            if window.values.nbytes < window.length * len(window.offsets):
+                window.read(descriptor)
+            narrow(block[window.place], window.values, name)
+            window.write(descriptor)
+
+
+@contextlib.contextmanager
+def _locked(descriptor: int, kind: int) -> Iterator[bool]:
+    try:
+        fcntl.flock(descriptor, kind)
+        locked = True
+    except OSError as error:
+        if error.errno not in system.UNSUPPORTED:
+            raise
+        locked = False
+    try:
+        yield locked
+    finally:
+        if locked:  # closing would not do, if a child was forked meanwhile
+            fcntl.flock(descriptor, fcntl.LOCK_UN)
+
+
+def read_rows(descriptor: int, row: Extent, pitch: int, rows: np.ndarray, out: np.ndarray, name: str) -> None:
+    """Read the box ``row``, moved on by ``pitch`` bytes times each of the sorted ``rows``."""
+    _, span = row.segments(math.inf)
+    buffer = np.empty(WINDOW + span, np.uint8)
+    unit = math.gcd(pitch, span)
+    every_start = np.ndarray((WINDOW // unit + 1, *row.size), row.dtype, buffer, strides=(unit, *row.strides))
+    memory, done = buffer.data, 0
+    while done < len(rows):
+        offsets = rows[done : done + 2 * _MAX_SEGMENTS].astype(np.int64) * pitch + row.offset
+        steps = np.diff(offsets)
+        apart = steps - span > GAP
+        places = np.concatenate([[0], np.cumsum(np.where(apart, span, steps))])
+        count = int(np.searchsorted(places, WINDOW, side="right"))
+        firsts = np.concatenate([[0], np.flatnonzero(apart[: count - 1]) + 1])
+        edges = [*places[firsts].tolist(), int(places[count - 1]) + span]
+        for low, high, offset in zip(edges, edges[1:], offsets[firsts].tolist()):
+            read_into(descriptor, memory[low:high], offset)
+        narrow(every_start[places[:count] // unit], out[done : done + count], name)
+        done += count
