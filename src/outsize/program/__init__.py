@@ -1,1 +1,1 @@
-"""program"""
+"""From functions to flat programs, and the means to walk, prune and split them."""

@@ -7,17 +7,31 @@ from jax.extend import source_info_util
 from jax.extend.core import JaxprEqn, Literal, Primitive
 
 from outsize.program import compat
+from outsize.program.control_flow import CONTROL_FLOW
 
 Rule = Callable[..., Any]
 
 
 def source_line(eqn: JaxprEqn) -> str:
-    """Where in the user's code ``eqn`` was written, as ``file:line:column (function)``."""
+    """Where in the user's code ``eqn`` was written, as ``file:line:column (function)``.
+
+    >>> from outsize.extend import trace
+    >>> def double(x):
+    ...     return x + x
+    >>> source_line(trace(double, 1.0).jaxpr.eqns[0]).endswith("(double)")
+    True
+    """
     return source_info_util.summarize(eqn.source_info)
 
 
 def bind(eqn: JaxprEqn, operands: Sequence[Any], **changes: Any) -> list[Any]:
-    """Apply the primitive of ``eqn`` to other operands, with some parameters changed."""
+    """Apply the primitive of ``eqn`` to other operands, with some parameters changed.
+
+    >>> from outsize.extend import trace
+    >>> (cube,) = trace(lambda x: x**3, 1.0).jaxpr.eqns
+    >>> float(bind(cube, [2.0])[0]), float(bind(cube, [2.0], y=4)[0])
+    (8.0, 16.0)
+    """
     params = eqn.primitive.get_bind_params({**eqn.params, **changes})
     with eqn.ctx.manager:
         results = eqn.primitive.bind(*operands, **params)
@@ -25,7 +39,17 @@ def bind(eqn: JaxprEqn, operands: Sequence[Any], **changes: Any) -> list[Any]:
 
 
 class Interpreter:
-    """Evaluates a jaxpr. Each subclass has a table of rules of its own."""
+    """Evaluates a jaxpr. Each subclass has a table of rules of its own.
+
+    >>> from outsize.extend import trace
+    >>> class MaxPlus(Interpreter):
+    ...     pass
+    >>> @MaxPlus.rule("mul")
+    ... def add_instead(interpreter, eqn, x, y):
+    ...     return x + y
+    >>> MaxPlus().run(trace(lambda x, y: x * y, 0.0, 0.0).jaxpr, 3.0, 4.0)
+    [7.0]
+    """
 
     rules: ClassVar[dict[str, Rule]] = {}
 
@@ -69,5 +93,7 @@ class Interpreter:
         return self.default(eqn, operands)
 
     def default(self, eqn: JaxprEqn, operands: list[Any]) -> list[Any]:
-        """The results of an equation that has no rule."""
+        """The results of an equation that has no rule. Rules reach into the bodies of loops and branches."""
+        if eqn.primitive.name in CONTROL_FLOW:
+            return CONTROL_FLOW[eqn.primitive.name](self.run, eqn, operands)
         return bind(eqn, operands)
