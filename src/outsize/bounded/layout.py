@@ -1,0 +1,250 @@
+"""How an array of dynamic size lies in a padded one, and how to move it.
+
+An axis has a fixed number of *slots*, of which the *valid* ones hold its entries, in order. Filtering
+only changes which are valid. The *position* of an entry is its index in the true array.
+
+Other slots may hold anything, NaN included, and so may their cotangents. So whatever mixes slots, in
+either direction of differentiation, must select the valid ones first: see `Padded.masked`.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import reduce
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.export import is_symbolic_dim
+
+from outsize.bounded.symbols import Dim
+
+Kind = Literal["static", "packed", "filtered", "joined", "merged", "reversed"]
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, eq=False)
+class Layout:
+    """The valid slots of one axis. Layouts that are equal have the same ones."""
+
+    dim: Dim = field(metadata={"static": True})
+    slots: int = field(metadata={"static": True})
+    kind: Kind = field(metadata={"static": True})
+    parts: tuple["Layout", ...] = ()  # The layouts that this one was made from.
+    tally: Any = None  # The number of valid slots, unless static.
+    mask: Any = None  # The valid slots, if filtered.
+
+    @staticmethod
+    def static(size: int) -> "Layout":
+        """Every slot is valid."""
+        return Layout(size, size, "static")
+
+    @staticmethod
+    def packed(dim: Dim, slots: int, count: Any) -> "Layout":
+        """The first ``count`` slots are valid."""
+        return Layout(dim, slots, "packed", tally=count) if is_symbolic_dim(dim) else Layout.static(dim)
+
+    @staticmethod
+    def joined(parts: Sequence["Layout"]) -> "Layout":
+        """One axis after another, as in a concatenation."""
+        return Layout._combined("joined", sum, parts)
+
+    @staticmethod
+    def merged(parts: Sequence["Layout"]) -> "Layout":
+        """Several axes flattened into one."""
+        return Layout._combined("merged", math.prod, parts)
+
+    @staticmethod
+    def _combined(kind: Kind, total: Any, parts: Sequence["Layout"]) -> "Layout":
+        if len(parts) == 1:
+            return parts[0]
+        dim, slots = total([part.dim for part in parts]), total([part.slots for part in parts])
+        if not any(part.is_dynamic for part in parts):
+            return Layout.static(slots)
+        return Layout(dim, slots, kind, tuple(parts), total([part.count for part in parts]))
+
+    def filtered(self, dim: Dim, keep: Any) -> "Layout":
+        """The valid slots where ``keep`` is true."""
+        mask = keep & self.valid() if self.is_dynamic else keep
+        return Layout(dim, self.slots, "filtered", (self,), jnp.sum(mask, dtype=int), mask)
+
+    def reversed(self) -> "Layout":
+        """The layout of the padded axis read backwards."""
+        if self.kind == "reversed":
+            return self.parts[0]
+        return Layout(self.dim, self.slots, "reversed", (self,), self.tally) if self.is_dynamic else self
+
+    def compacted(self) -> "Layout":
+        """The same entries, with slots and positions alike."""
+        return self if self.is_packed else Layout.packed(self.dim, self.slots, self.count)
+
+    @property
+    def count(self) -> Any:
+        """The true size."""
+        return self.tally if self.is_dynamic else self.slots
+
+    @property
+    def is_dynamic(self) -> bool:
+        """Whether some slots may not be valid."""
+        return self.kind != "static"
+
+    @property
+    def is_packed(self) -> bool:
+        """Whether each entry is in the slot that its position names."""
+        return self.kind in ("static", "packed")
+
+    # What follows is never cached: a value made inside a loop's body must not outlive its trace.
+
+    def valid(self) -> jax.Array:
+        """Whether each slot is valid."""
+        masks = (part.valid() for part in self.parts)
+        match self.kind:
+            case "filtered":
+                return self.mask
+            case "joined":
+                return jnp.concatenate(list(masks))
+            case "merged":
+                return reduce(lambda outer, inner: (outer[:, None] & inner).ravel(), masks)
+            case "reversed":
+                return jnp.flip(next(masks))
+        return jnp.arange(self.slots) < self.count
+
+    def positions(self) -> jax.Array:
+        """The position of the entry in each slot."""
+        return jnp.arange(self.slots) if self.is_packed else jnp.cumsum(self.valid(), dtype=int) - 1
+
+    def slots_at(self, positions: jax.Array) -> jax.Array:
+        """The slot of the entry at each of ``positions``."""
+        if self.is_packed:
+            return positions
+        targets = jnp.where(self.valid(), self.positions(), self.slots)
+        table = jnp.zeros(self.slots, int).at[targets].add(jnp.arange(self.slots), mode="drop")
+        return take(table, positions, 0)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Layout) and self._key() == other._key()
+
+    def _key(self) -> tuple[Any, ...]:
+        return self.kind, self.slots, self.dim, self.parts
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, eq=False)
+class Padded:
+    """An array, as padded data and a layout for each axis."""
+
+    data: Any
+    layouts: tuple[Layout, ...]
+
+    @staticmethod
+    def of(value: Any) -> "Padded":
+        """``value`` itself, or an ordinary array with static layouts."""
+        return (
+            value if isinstance(value, Padded) else Padded(value, tuple(map(Layout.static, np.shape(value))))
+        )
+
+    @staticmethod
+    def zeros(layouts: Sequence[Layout], dtype: Any) -> "Padded":
+        """An array of zeros."""
+        return Padded(jnp.zeros(slots_of(layouts), dtype), tuple(layouts))
+
+    def plain(self) -> Any:
+        """The data alone if no axis is dynamic."""
+        return self if self.dynamic_axes else self.data
+
+    @property
+    def dynamic_axes(self) -> list[int]:
+        """The axes that have padding."""
+        return [axis for axis, layout in enumerate(self.layouts) if layout.is_dynamic]
+
+    @property
+    def dtype(self) -> Any:
+        """The type of the elements."""
+        return jax.typeof(self.data).dtype
+
+    def valid(self, axes: Sequence[int] | None = None) -> jax.Array:
+        """Whether each element is valid along ``axes``, by default all."""
+        shape = slots_of(self.layouts)
+        masks = [
+            lax.broadcast_in_dim(self.layouts[axis].valid(), shape, (axis,))
+            for axis in self.dynamic_axes
+            if axes is None or axis in axes
+        ]
+        return reduce(jnp.logical_and, masks) if masks else jnp.ones(shape, bool)
+
+    def masked(self, fill: Any = 0, axes: Sequence[int] | None = None) -> "Padded":
+        """With ``fill`` in the padding of ``axes``. Its transpose clears the padding of the cotangent."""
+        has_padding = any(axes is None or axis in axes for axis in self.dynamic_axes)
+        if (
+            not has_padding
+            or self.dtype == jax.dtypes.float0
+            or jnp.issubdtype(self.dtype, jax.dtypes.extended)
+        ):
+            return self
+        return Padded(lax.select(self.valid(axes), self.data, lax.full_like(self.data, fill)), self.layouts)
+
+    def gated(self, axes: Sequence[int] | None = None) -> "Padded":
+        """Masked only for the sake of the cotangent, so not if there can be none."""
+        return self.masked(0, axes) if is_differentiable(self.data) else self
+
+    def with_axis(self, axis: int, layout: Layout, data: Any) -> "Padded":
+        """Other data, which differs in the layout of one axis."""
+        return Padded(data, (*self.layouts[:axis], layout, *self.layouts[axis + 1 :]))
+
+    def picked(self, axis: int, layout: Layout, positions: jax.Array) -> "Padded":
+        """Each slot of ``layout`` takes the entry of ``axis`` at one of ``positions``."""
+        data = take(self.data, self.layouts[axis].slots_at(positions), axis)
+        return self.with_axis(axis, layout, data).gated([axis])
+
+    def moved(self, axis: int, layout: Layout) -> "Padded":
+        """The same array with another layout for ``axis``."""
+        if self.layouts[axis] == layout:
+            return self
+        if self.layouts[axis].is_packed and layout.is_packed:
+            return self.with_axis(axis, layout, resize(self.data, axis, 0, layout.slots))
+        return self.picked(axis, layout, layout.positions())
+
+    def arranged(self, layouts: Sequence[Layout]) -> "Padded":
+        """The same array with other layouts."""
+        return reduce(lambda array, change: array.moved(*change), enumerate(layouts), self)
+
+    def compacted(self, axes: Sequence[int] | None = None) -> "Padded":
+        """With the entries of ``axes``, by default all, moved to the front."""
+        return self.arranged(
+            [
+                each.compacted() if axes is None or axis in axes else each
+                for axis, each in enumerate(self.layouts)
+            ]
+        )
+
+
+def slots_of(layouts: Sequence[Layout]) -> tuple[int, ...]:
+    """The padded shape."""
+    return tuple(layout.slots for layout in layouts)
+
+
+def common(layouts: Sequence[Layout]) -> Layout:
+    """The layout in which to combine axes of one size."""
+    return next((layout for layout in layouts if layout.is_packed), layouts[0])
+
+
+def is_differentiable(data: Any) -> bool:
+    """Whether a cotangent could reach ``data``."""
+    return isinstance(data, jax.core.Tracer) and jnp.issubdtype(data.dtype, jnp.inexact)
+
+
+def take(data: Any, indices: jax.Array, axis: int) -> jax.Array:
+    """The slices of ``data`` at ``indices``, which are clamped."""
+    return jnp.take(data if data.shape[axis] else resize(data, axis, 0, 1), indices, axis, mode="clip")
+
+
+def resize(data: Any, axis: int, start: int, length: int) -> jax.Array:
+    """``length`` slots of an axis from ``start``, with zeros beyond its end."""
+    size = data.shape[axis]
+    data = lax.slice_in_dim(data, min(start, size), min(start + length, size), axis=axis)
+    if missing := length - data.shape[axis]:
+        zeros = jnp.zeros((*data.shape[:axis], missing, *data.shape[axis + 1 :]), data.dtype)
+        return lax.concatenate([data, zeros], axis)
+    return data

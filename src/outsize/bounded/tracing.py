@@ -1,0 +1,200 @@
+"""Tracing with symbolic sizes: naming them, and explaining what JAX cannot decide about them."""
+
+import bisect
+import dis
+import itertools
+import operator
+import re
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+from jax.export import SymbolicScope, symbolic_shape
+from jax.extend import source_info_util
+
+from outsize.bounded.checks import SizeError
+from outsize.bounded.primitives import define_size_p
+from outsize.bounded.symbols import Dim, evaluate_at, extent, symbols_in
+from outsize.errors import OutsizeError, UnsupportedError
+from outsize.program.tracing import Program, trace
+
+# Part of the key of every cache of traces. It changes with each definition, so a jitted helper is
+# traced again at each call, and cannot return one symbol for two masks.
+_epoch = jax.make_user_context(0)
+_epochs = itertools.count(1)
+
+_active: ContextVar["Sizes | None"] = ContextVar("sizes", default=None)
+
+_COMPARISONS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
+_HUGE = 2**30
+
+SAME_MASK_ADVICE = "Sizes agree only if they come from one mask or count: filter both arrays by the same one."
+
+
+@dataclass(frozen=True)
+class Minimum:
+    """A least size that JAX needed in order to trace the operation at ``line``."""
+
+    count: int
+    line: str
+
+
+class Sizes:
+    """The symbolic sizes of one program.
+
+    JAX rejects a program that mixes two symbols, or that needs one to be large enough. Tracing then
+    starts again with that as an assumption, which the rewrite must prove or check at run time.
+    """
+
+    def __init__(self) -> None:
+        self.aliases: dict[str, str] = {}
+        self.minimums: dict[str, Minimum] = {}
+        self._contexts = ExitStack()
+        self._start_again()
+
+    def _start_again(self) -> None:
+        self.scope = SymbolicScope([f"{name} >= {least.count}" for name, least in self.minimums.items()])
+        self.origins: dict[str, str] = {}
+        self.bounds: dict[str, int] = {}
+        self._interned: dict[int | bytes, tuple[Any, str]] = {}
+
+    @staticmethod
+    def active() -> "Sizes | None":
+        """Those of the function that `dynamic` is tracing, if there is one."""
+        return _active.get()
+
+    @contextmanager
+    def activate(self) -> Iterator[None]:
+        """Let the operations called within define sizes here."""
+        with ExitStack() as contexts:
+            contexts.callback(setattr, self, "_contexts", self._contexts)
+            contexts.callback(_active.reset, _active.set(self))
+            self._contexts = contexts
+            self._next_epoch()
+            yield
+
+    def _next_epoch(self) -> None:
+        self._contexts.enter_context(_epoch(next(_epochs)))
+
+    def define(self, source: Any, selector: Any, bound: Dim, argument: str | None = None) -> Dim:
+        """The number of entries that ``selector`` keeps: one symbol for each ``source`` object."""
+        origin = argument or source_info_util.summarize(source_info_util.current())
+        is_mutable = isinstance(source, np.ndarray) and source.dtype == bool
+        # A NumPy mask may have been changed since it was last seen, so it goes by its contents.
+        key = repr(source.shape).encode() + source.tobytes() if is_mutable else id(source)
+        if key not in self._interned:
+            name = f"size{len(self.origins) + 1}"
+            self.origins[name] = origin
+            self._interned[key] = source, name  # Held, so that its id is not reused.
+        name = self._interned[key][1]
+        while name in self.aliases:
+            name = self.aliases[name]
+        bound = max(0, extent(bound, self.bounds)[1])
+        self.bounds.setdefault(name, bound)
+        (size,) = symbolic_shape(name, scope=self.scope)
+        define_size_p.bind(selector, size=size, bound=bound, origin=origin, from_argument=bool(argument))
+        self._next_epoch()
+        return size
+
+    def trace(self, f: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Program:
+        """Trace ``f`` with as few assumptions as JAX needs."""
+        while True:
+            try:
+                with self.activate():
+                    return trace(f, *args, **kwargs)
+            except OutsizeError:
+                raise
+            except Exception as error:
+                if not (self._assume_equal(error) or self._assume_large(error)):
+                    self._explain(error)
+                    raise
+            self._start_again()
+
+    @contextmanager
+    def explained(self) -> Iterator[None]:
+        """For tracing more of the program later, when it is too late to start again."""
+        try:
+            with self.activate():
+                yield
+        except (
+            TypeError,
+            ValueError,
+            NotImplementedError,
+            jax.errors.InconclusiveDimensionOperation,
+        ) as error:
+            self._explain(error)
+            raise
+
+    def _mentioned(self, error: Exception) -> list[str]:
+        return [name for name in self.origins if name in symbols_in(error)]
+
+    def _assume_equal(self, error: Exception) -> bool:
+        if isinstance(error, jax.errors.InconclusiveDimensionOperation):
+            return False
+        names = self._mentioned(error)
+        if len(names) > 2:  # Look for the axis on which two shapes differ.
+            shapes = [
+                shape.split(",")[::-1]
+                for shape in re.findall(r"[(\[]([^()\[\]]*size\d[^()\[\]]*)", str(error))
+            ]
+            axes = (symbols_in(dims) for dims in zip(*shapes))
+            names = next(([name for name in names if name in axis] for axis in axes if len(axis) > 1), names)
+        if len(names) < 2 or names[1] in self.aliases:
+            return False
+        self.aliases[names[1]] = names[0]
+        return True
+
+    def _assume_large(self, error: Exception) -> bool:
+        comparison = re.search(r"comparison '(.+?)' ([<>]=?) '(.+?)' is inconclusive", str(error))
+        line, is_users_comparison = _culprit(error)
+        if not comparison or len(names := symbols_in(comparison[0])) != 1 or is_users_comparison:
+            return False
+        (name,), (left, relation, right) = names, comparison.groups()
+
+        def holds(count: int) -> bool:
+            return _COMPARISONS[relation](evaluate_at(left, name, count), evaluate_at(right, name, count))
+
+        least = bisect.bisect_left(range(_HUGE), True, lo=1, key=lambda count: holds(count) == holds(_HUGE))
+        known = self.minimums[name].count if name in self.minimums else 1
+        if not known < least <= self.bounds.get(name, 0):
+            return False
+        self.minimums[name] = Minimum(least, line)
+        return True
+
+    def _explain(self, error: Exception) -> None:
+        names = self._mentioned(error)
+        if isinstance(error, OutsizeError) or not (names or "_DimExpr" in str(error)):
+            return
+        reason = re.split(r"\n(?:Using symbolic scope|This error arises)", str(error))[0]
+        legend = "".join(f"\n  {name} comes from {self.origins[name]}" for name in names or self.origins)
+        where = _culprit(error)[0]
+        if (
+            names
+            and re.search("shape|type|dimension|size", reason)
+            and type(error) in (TypeError, ValueError)
+        ):
+            raise SizeError(f"Sizes do not agree at {where}: {reason}{legend}\n{SAME_MASK_ADVICE}") from error
+        raise UnsupportedError(
+            f"The code at {where} needs to know a size that depends on the data: {reason}{legend}\n"
+            "In place of len(x) use x.shape[0], which jnp.asarray turns into a value for jnp.where or "
+            "lax.cond. Otherwise return the array from oz.dynamic, and go on with its to_array()."
+        ) from error
+
+
+def _culprit(error: Exception) -> tuple[str, bool]:
+    """The innermost line of the user's code in a traceback, and whether it was comparing."""
+    libraries = [Path(file).parent for file in (jax.__file__, __file__)]
+    line, comparing = "an unknown line", False
+    step = error.__traceback__
+    while step:
+        code = step.tb_frame.f_code
+        if not any(map(Path(code.co_filename).is_relative_to, libraries)):
+            line = f"{code.co_filename}:{step.tb_lineno} ({code.co_name})"
+            comparing = dis.opname[code.co_code[step.tb_lasti]] == "COMPARE_OP"
+        step = step.tb_next
+    return line, comparing

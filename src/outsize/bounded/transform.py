@@ -1,0 +1,82 @@
+"""`dynamic`: trace with symbolic sizes, then rewrite to plain JAX."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from jax.tree_util import keystr
+
+from outsize.bounded import rules  # noqa: F401  Registers them.
+from outsize.bounded.array import BoundedArray
+from outsize.bounded.checks import Verdict
+from outsize.bounded.interpreter import Padding
+from outsize.bounded.layout import Padded
+from outsize.bounded.operations import as_array
+from outsize.bounded.primitives import equations, own_dims
+from outsize.bounded.symbols import symbols_in
+from outsize.bounded.tracing import Sizes
+from outsize.program.tracing import trace
+
+
+def dynamic(f: Callable[..., Any]) -> Callable[..., Any]:
+    """Let the sizes of arrays inside ``f`` depend on the data.
+
+    `compress`, `nonzero`, `unique`, `iota` and `broadcast` make such arrays, and ordinary ``jax.numpy``
+    code works on them. They leave and enter as `BoundedArray`s. As under ``jax.jit``, the arguments are
+    traced, and ``f`` is compiled once for each set of shapes, whatever the sizes turn out to be.
+
+    >>> import jax, jax.numpy as jnp, outsize as oz
+    >>> mean_log = oz.dynamic(lambda x: jnp.log(oz.compress(x > 0, x)).mean())
+    >>> jax.grad(mean_log)(jnp.array([0.5, 0.0, 2.0])).tolist()
+    [1.0, 0.0, 0.25]
+    """
+
+    @functools.wraps(f)
+    def symbolic(*args: Any, **kwargs: Any) -> Any:
+        def enter(path: Any, x: Any) -> Any:
+            return as_array(x, f"argument {keystr(path[1:])}") if isinstance(x, BoundedArray) else x
+
+        args, kwargs = jax.tree.map_with_path(
+            enter, (args, kwargs), is_leaf=lambda x: isinstance(x, BoundedArray)
+        )
+        return f(*args, **kwargs)
+
+    @jax.jit
+    @functools.wraps(f)
+    def rewritten(*args: Any, **kwargs: Any) -> tuple[Any, Verdict]:
+        sizes = Sizes()
+        program = sizes.trace(symbolic, *args, **kwargs)
+        padding = Padding(sizes)
+        results = map(_leave, padding.run(program.jaxpr, *jax.tree.leaves((args, kwargs))))
+        return jax.tree.unflatten(program.out_tree, results), Verdict(
+            padding.fault, tuple(padding.complaints)
+        )
+
+    @functools.wraps(f)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if (outer := Sizes.active()) and _shares_sizes(outer, symbolic, args, kwargs):
+            return symbolic(*args, **kwargs)
+        results, verdict = rewritten(*args, **kwargs)
+        verdict.enforce()
+        return results
+
+    return call
+
+
+def _leave(result: Any) -> Any:
+    if not isinstance(result, Padded):
+        return result
+    result = result.compacted().masked()
+    return BoundedArray(result.data, [layout.count for layout in result.layouts])
+
+
+def _shares_sizes(outer: Sizes, f: Callable[..., Any], args: Any, kwargs: Any) -> bool:
+    """Whether sizes pass between ``f`` and the dynamic function that calls it.
+
+    If none do, it is rewritten apart, so that under ``vmap`` each example can have its own.
+    """
+    earlier = set(outer.origins)
+    jaxpr = trace(f, *args, **kwargs).jaxpr
+    used = symbols_in([own_dims(eqn) for eqn in equations(jaxpr)])
+    return bool(symbols_in([aval.shape for aval in jaxpr.out_avals]) or earlier.intersection(used))
