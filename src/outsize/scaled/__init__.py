@@ -1,1 +1,11 @@
-"""scaled"""
+"""Low precision: arrays held as narrow data times a scale, and the rewrite that computes with them."""
+
+# Importing a module of rules registers them.
+from outsize.scaled import contractions, control, exact, movement  # noqa: F401
+from outsize.scaled.array import ScaledArray
+from outsize.scaled.extension import register_scaled_op
+from outsize.scaled.report import RoundingPoint, RoundingReport
+from outsize.scaled.rounding import as_scaled
+from outsize.scaled.transform import autoscale
+
+__all__ = ["RoundingPoint", "RoundingReport", "ScaledArray", "as_scaled", "autoscale", "register_scaled_op"]

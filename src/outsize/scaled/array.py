@@ -1,0 +1,200 @@
+"""`ScaledArray`: narrow data and the scale that gives it its meaning."""
+
+import math
+import operator
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from outsize.scaled.formats import FORMATS, ScalingError, checked_dtype
+from outsize.scaled.layout import Layout, Shape, checked_axis, checked_block
+
+
+def _call(f: Callable[..., Any], *args: Any) -> Any:
+    from outsize.scaled.transform import autoscale  # which is built on this module
+
+    return autoscale(f)(*args)
+
+
+def _binary(op: Callable[[Any, Any], Any], reflected: bool = False) -> Any:
+    def method(self: "ScaledArray", other: Any) -> Any:
+        if not isinstance(other, ScaledArray | jax.Array | np.ndarray | np.generic | int | float):
+            return NotImplemented
+        return _call(op, other, self) if reflected else _call(op, self, other)
+
+    return method
+
+
+def _reshaped(x: Any, shape: Shape) -> Any:
+    return jax.ShapeDtypeStruct(shape, x.dtype) if isinstance(x, jax.ShapeDtypeStruct) else x.reshape(shape)
+
+
+@jax.tree_util.register_pytree_with_keys_class
+class ScaledArray:
+    """A pytree of two leaves that means ``data * scale``. `as_scaled` makes one from an ordinary array.
+
+    ``scale`` is float32. It is a scalar, or broadcasts against ``data``, or has one entry for each
+    ``block`` elements along ``axis`` (the last by default). The attribute ``axis`` counts from the end, so
+    that it stays true when `jax.vmap` adds or removes leading axes; without blocks it is None.
+
+    Operators and indexing act as they do under `autoscale`, and round their result.
+
+    >>> import jax.numpy as jnp, outsize as oz
+    >>> x = oz.ScaledArray(jnp.array([1, 2, 3], jnp.float16), 2.0**40)
+    >>> x
+    ScaledArray(float16[3], scale=1.09951e+12)
+    >>> (x / 2.0**39).to_array().tolist()
+    [2.0, 4.0, 6.0]
+    """
+
+    __slots__ = ("_scale", "axis", "block", "data")
+    __array_ufunc__ = None  # makes NumPy's operators defer to ours
+
+    def __init__(self, data: Any, scale: Any, *, block: int | None = None, axis: int | None = None) -> None:
+        if block is None and axis is not None:
+            raise ScalingError("axis says where the blocks lie, so it needs block=. Otherwise leave it out.")
+        self.data, self._scale = data, scale
+        self.block = None if block is None else checked_block(block)
+        self.axis = -1 if block is not None and axis is None else axis
+        if all(leaf is None or type(leaf) is int for leaf in (data, scale)):
+            return  # a pytree prefix, such as in_axes=ScaledArray(0, None)
+        if not hasattr(data, "dtype"):
+            self.data = jnp.asarray(data)
+        checked_dtype(self.dtype, FORMATS, "The dtype of a ScaledArray's data")
+        if getattr(scale, "dtype", None) != jnp.float32:
+            scale = jnp.asarray(scale, jnp.float32)
+        if 0 < len(scale.shape) < self.ndim:
+            scale = _reshaped(scale, (1,) * (self.ndim - len(scale.shape)) + scale.shape)
+        self._scale = scale
+        if self.axis is not None:
+            self.axis = checked_axis(self.axis, self.shape) - self.ndim
+        self.layout.check()
+
+    def tree_flatten_with_keys(self) -> tuple[Any, Any]:
+        key = jax.tree_util.GetAttrKey
+        return ((key("data"), self.data), (key("scale"), self._scale)), (self.block, self.axis)
+
+    @classmethod
+    def tree_unflatten(cls, static: Any, leaves: Any) -> "ScaledArray":
+        self = object.__new__(cls)  # JAX puts arbitrary objects in the leaves, so nothing is checked
+        self.data, self._scale = leaves
+        self.block, self.axis = static
+        return self
+
+    @property
+    def scale(self) -> Any:
+        """A scalar, or an array of the data's rank."""
+        scale = self._scale
+        if not (hasattr(scale, "shape") and hasattr(self.data, "shape")) or not scale.shape:
+            return scale
+        missing = self.ndim - len(scale.shape)
+        if missing > 0:  # vmap or scan has stacked scalar scales, which belong to the leading axes
+            return _reshaped(scale, scale.shape + (1,) * missing)
+        if missing < 0 and set(scale.shape[:-missing]) == {1}:  # vmap has mapped the data alone
+            return _reshaped(scale, scale.shape[-missing:])
+        return scale
+
+    @property
+    def layout(self) -> Layout:
+        """Which elements share a scale."""
+        axis = None if self.axis is None else checked_axis(self.axis, self.shape)
+        return Layout(self.shape, np.shape(self.scale), self.block, axis)
+
+    @property
+    def shape(self) -> Shape:
+        return tuple(self.data.shape)
+
+    @property
+    def dtype(self) -> np.dtype:
+        """The dtype of the narrow data."""
+        return self.data.dtype
+
+    @property
+    def aval(self) -> jax.core.ShapedArray:
+        return jax.core.ShapedArray(self.shape, self.dtype)
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        """The bytes of the data and the scale together."""
+        return self.size * self.dtype.itemsize + 4 * math.prod(self.layout.scale_shape)
+
+    @property
+    def T(self) -> "ScaledArray":
+        return _call(jnp.transpose, self)
+
+    def reshape(self, *shape: Any) -> "ScaledArray":
+        return _call(lambda x: x.reshape(*shape), self)
+
+    def to_array(self, dtype: Any = jnp.float32) -> jax.Array:
+        """The values that this stands for, as an ordinary array."""
+        layout = self.layout
+        layout.check()
+        return (jnp.astype(self.data, jnp.float32) * layout.spread(self.scale)).astype(dtype)
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        return np.array(self.to_array(), dtype, copy=copy)
+
+    def __float__(self) -> float:
+        return float(self.to_array())
+
+    def __bool__(self) -> bool:
+        return bool(self.to_array())
+
+    def __len__(self) -> int:
+        return len(self.data)
+
+    def __iter__(self) -> Iterator["ScaledArray"]:
+        return (self[i] for i in range(len(self)))
+
+    def __getitem__(self, index: Any) -> "ScaledArray":
+        return _call(lambda x: x[index], self)
+
+    def __neg__(self) -> "ScaledArray":
+        return _call(operator.neg, self)
+
+    def __pos__(self) -> "ScaledArray":
+        return self
+
+    def __abs__(self) -> "ScaledArray":
+        return _call(abs, self)
+
+    __add__, __radd__ = _binary(operator.add), _binary(operator.add, reflected=True)
+    __sub__, __rsub__ = _binary(operator.sub), _binary(operator.sub, reflected=True)
+    __mul__, __rmul__ = _binary(operator.mul), _binary(operator.mul, reflected=True)
+    __truediv__, __rtruediv__ = _binary(operator.truediv), _binary(operator.truediv, reflected=True)
+    __pow__, __rpow__ = _binary(operator.pow), _binary(operator.pow, reflected=True)
+    __matmul__, __rmatmul__ = _binary(operator.matmul), _binary(operator.matmul, reflected=True)
+    __lt__, __le__, __eq__ = _binary(operator.lt), _binary(operator.le), _binary(operator.eq)
+    __gt__, __ge__, __ne__ = _binary(operator.gt), _binary(operator.ge), _binary(operator.ne)
+
+    def __repr__(self) -> str:
+        blocks = f", block={self.block}, axis={self.axis}" if self.block else ""
+        if not all(hasattr(leaf, "shape") for leaf in (self.data, self._scale)):
+            return f"ScaledArray({self.data!r}, {self._scale!r}{blocks})"
+        scale = self.scale
+        if scale.shape or isinstance(scale, jax.core.Tracer | jax.ShapeDtypeStruct):
+            shown = f"{scale.dtype}{list(scale.shape)}"
+        else:
+            shown = f"{float(scale):g}"
+        return f"ScaledArray({self.dtype}{list(self.shape)}, scale={shown}{blocks})"
+
+
+def is_scaled(x: Any) -> bool:
+    """For ``is_leaf``."""
+    return isinstance(x, ScaledArray)
+
+
+def assemble(data: Any, scale: Any, layout: Layout) -> ScaledArray:
+    """A `ScaledArray` with the blocks of ``layout``."""
+    return ScaledArray(data, scale, block=layout.block, axis=layout.axis)

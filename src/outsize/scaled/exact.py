@@ -1,0 +1,74 @@
+"""Arithmetic that a scale passes through without rounding or measuring."""
+
+import math
+from dataclasses import replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.extend.core import JaxprEqn
+
+from outsize.program.interpreter import bind
+from outsize.scaled.array import assemble
+from outsize.scaled.exponents import factor
+from outsize.scaled.interpreter import Scaler
+from outsize.scaled.layout import Layout
+from outsize.scaled.values import Value, narrow, wide
+
+
+def is_zero(x: Any) -> bool:
+    """Whether an operand is a scalar that is known to be zero while tracing."""
+    return not isinstance(x, Value | jax.core.Tracer) and np.ndim(x) == 0 and bool(x == 0)
+
+
+@Scaler.rule("copy", "name", "stop_gradient", "convert_element_type")
+def _identity(scaler: Scaler, eqn: JaxprEqn, x: Value) -> Any:
+    if x.narrow is None or eqn.outvars[0].aval.dtype != jnp.float32:
+        return scaler.decline(eqn, x)
+    return x if x.wide is None else replace(x, wide=bind(eqn, [x.wide])[0])
+
+
+def _gained(result: Value, x: Any, scalar: Any, divide: bool = False) -> Value:
+    """``result``, which is ``x`` times or over ``scalar``, with the narrow data of ``x`` if that will do."""
+    if narrow(x) is None or x.shape != result.shape or math.prod(getattr(scalar, "shape", ())) != 1:
+        return result
+    if result.dtype != jnp.float32:
+        return result
+    before = factor(1.0) if x.gain is None else x.gain
+    change = factor(lax.stop_gradient(jnp.reshape(wide(scalar), ())))
+    return replace(result, narrow=x.narrow, gain=before.over(change) if divide else before.times(change))
+
+
+@Scaler.rule("mul")
+def _mul(scaler: Scaler, eqn: JaxprEqn, x: Any, y: Any) -> Value:
+    result = _gained(scaler.decline(eqn, x, y), x, y)
+    return result if result.narrow is not None else _gained(result, y, x)
+
+
+@Scaler.rule("div")
+def _div(scaler: Scaler, eqn: JaxprEqn, x: Any, y: Any) -> Value:
+    return _gained(scaler.decline(eqn, x, y), x, y, divide=True)
+
+
+@Scaler.rule("neg")
+def _neg(scaler: Scaler, eqn: JaxprEqn, x: Value) -> Value:
+    return _gained(scaler.decline(eqn, x), x, -1.0)
+
+
+@Scaler.rule("abs", "max", "min", "reduce_max", "reduce_min")
+def _homogeneous(scaler: Scaler, eqn: JaxprEqn, *operands: Any) -> Value:
+    """``f(data * scale) == f(data * sign(scale)) * abs(scale)``, and ``f`` makes no new magnitudes."""
+    result = scaler.decline(eqn, *operands)
+    x, *others = [x for x in operands if not is_zero(x)]
+    if others or x.narrow is None or x.narrow.dtype == jnp.int8:  # -128 has no negative
+        return result
+    held, reduced = x.settled().narrow, eqn.params.get("axes", ())
+    if (reduced and held.layout.varying) or (not reduced and x.shape != result.shape):
+        return result
+    signed = held.data.astype(jnp.float32) * held.layout.spread(jnp.where(held.scale < 0, -1, 1))
+    [data] = bind(eqn, [signed if operand is x else operand for operand in operands])
+    layout = Layout(result.shape) if reduced else held.layout
+    scale = jnp.abs(held.scale).reshape(layout.scale_shape)
+    return replace(result, narrow=assemble(data.astype(held.dtype), scale, layout))

@@ -1,0 +1,62 @@
+"""Products of scales, which may leave float32's range although the values that they scale do not."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+_FRACTION_BITS = 23
+_FRACTION_MASK = (1 << _FRACTION_BITS) - 1
+_BIAS = 127
+
+
+def _bits(x: Any) -> jax.Array:
+    return lax.bitcast_convert_type(x, jnp.int32)
+
+
+def clamp_exponent(exponent: Any) -> jax.Array:
+    """The nearest exponent whose power and its inverse are both normal; XLA flushes denormals to zero."""
+    return lax.clamp(np.int32(-126), exponent, np.int32(126))
+
+
+def power_of_two(exponent: Any) -> jax.Array:
+    """Exactly ``2.0 ** clamp_exponent(exponent)``."""
+    return lax.bitcast_convert_type((clamp_exponent(exponent) + _BIAS) << _FRACTION_BITS, jnp.float32)
+
+
+def exponent_to_fit(magnitude: jax.Array, peak: float) -> jax.Array:
+    """The least ``k`` with ``magnitude <= peak * 2**k``."""
+    return (_bits(magnitude) - np.float32(peak).view(np.int32) + _FRACTION_MASK) >> _FRACTION_BITS
+
+
+class Factor(NamedTuple):
+    """``mantissa * 2**exponent``. The mantissa's magnitude is in [1, 2), or is zero, inf or NaN."""
+
+    mantissa: jax.Array
+    exponent: jax.Array
+
+    def times(self, other: "Factor") -> "Factor":
+        return factor(self.mantissa * other.mantissa, self.exponent + other.exponent)
+
+    def over(self, other: "Factor") -> "Factor":
+        return factor(self.mantissa / other.mantissa, self.exponent - other.exponent)
+
+
+@jax.jit
+def factor(x: Any, exponent: Any = 0) -> Factor:
+    """``x * 2**exponent`` as a `Factor`."""
+    x = jnp.asarray(x, jnp.float32)
+    biased = (_bits(x) >> _FRACTION_BITS) & 0xFF
+    normal = (biased != 0) & (biased != 0xFF)
+    own = jnp.where(normal, biased - _BIAS, 0)
+    mantissa = lax.bitcast_convert_type(_bits(x) - (own << _FRACTION_BITS), jnp.float32)
+    return Factor(mantissa, jnp.where(normal, own + exponent, 0))
+
+
+@jax.jit
+def multiplied(x: jax.Array, by: Factor) -> jax.Array:
+    """``x * by``, in two steps that lead the same way, so that neither leaves the range before the result."""
+    half = by.exponent >> 1
+    return x * (by.mantissa * power_of_two(half)) * power_of_two(by.exponent - half)

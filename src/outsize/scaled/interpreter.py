@@ -1,0 +1,74 @@
+"""The interpreter behind `autoscale`: plain operands stay plain, and the rest compute in float32."""
+
+import math
+from dataclasses import dataclass, replace
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.extend.core import JaxprEqn
+
+from outsize.program.interpreter import Interpreter, bind
+from outsize.scaled.array import ScaledArray
+from outsize.scaled.layout import Layout
+from outsize.scaled.report import Recorder
+from outsize.scaled.rounding import exact_scalar, measure, straight_through
+from outsize.scaled.values import Ancestry, Value, ancestry_of, descend, narrow, wide
+
+
+@dataclass
+class Scaler(Interpreter):
+    """Evaluates a jaxpr on `Value`s and plain arrays. A rule runs only if some operand is a `Value`."""
+
+    differentiable: bool = False  # whether every Value must keep a wide form, to carry its derivative
+    recorder: Recorder | None = None
+
+    def apply(self, eqn: JaxprEqn, operands: list[Any]) -> list[Any]:
+        if any(isinstance(x, Value) for x in operands):
+            return super().apply(eqn, operands)
+        return bind(eqn, operands)
+
+    def default(self, eqn: JaxprEqn, operands: list[Any]) -> list[Any]:
+        ancestry = ancestry_of(*operands)
+        return [descend(ancestry, result) for result in bind(eqn, [wide(x) for x in operands])]
+
+    def decline(self, eqn: JaxprEqn, *operands: Any) -> Any:
+        """`default`, for a rule to return."""
+        results = self.default(eqn, list(operands))
+        return results if eqn.primitive.multiple_results else results[0]
+
+    def enter(self, x: ScaledArray) -> Value:
+        """The `Value` of a scaled argument."""
+        x.layout.check()
+        ancestry = Ancestry(x.dtype, frozenset([x.layout]))
+        if self.differentiable:
+            return Value(ancestry, x.to_array(), lax.stop_gradient(x))
+        return Value(ancestry, narrow=x)
+
+    def hold(self, ancestry: Ancestry, held: ScaledArray, ideal: Any) -> Value:
+        """The `Value` of ``held``, which has the derivative of the operand ``ideal``."""
+        if self.differentiable:
+            return Value(ancestry, straight_through(held.to_array(), wide(ideal)), held)
+        return Value(ancestry, narrow=held)
+
+    def round(self, x: Any, dtype: np.dtype, layout: Layout, eqn: JaxprEqn | None, role: str) -> ScaledArray:
+        """Measure and round an operand. The result has no derivative."""
+        values = lax.stop_gradient(jnp.asarray(wide(x), jnp.float32))
+        rounded = measure(values, dtype, layout, loud=True)
+        if self.recorder is not None:
+            self.recorder.watch(eqn, role, values, rounded)
+        return rounded
+
+    def to_scaled(self, x: Any, ancestry: Ancestry, eqn: JaxprEqn | None, role: str) -> ScaledArray:
+        """A float operand in the dtype of ``ancestry``, rounded if it must be. It has no derivative."""
+        held, shape = narrow(x), x.shape
+        if math.prod(shape) == 1:
+            return exact_scalar(lax.stop_gradient(jnp.asarray(wide(x))), ancestry.dtype)
+        if held is not None and held.dtype == ancestry.dtype:
+            return x.settled().narrow
+        return self.round(x, ancestry.dtype, ancestry.layout_for(shape), eqn, role)
+
+    def without_derivatives(self, operands: Any) -> tuple["Scaler", list[Any]]:
+        """An interpreter and operands for work whose derivative comes from elsewhere."""
+        return replace(self, differentiable=False), lax.stop_gradient(list(operands))

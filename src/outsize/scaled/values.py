@@ -1,0 +1,80 @@
+"""What the interpreter holds for a variable that depends on a scaled input."""
+
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from outsize.scaled.array import ScaledArray
+from outsize.scaled.exponents import Factor
+from outsize.scaled.formats import widest
+from outsize.scaled.layout import Layout, inherited
+from outsize.scaled.rounding import rescaled
+
+
+@dataclass(frozen=True)
+class Ancestry:
+    """The widest dtype and the layouts of the scaled arrays that a value comes from."""
+
+    dtype: np.dtype
+    layouts: frozenset[Layout]
+
+    def layout_for(self, shape: tuple[int, ...]) -> Layout:
+        return inherited(shape, self.layouts)
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Value:
+    """A value in one or both of two equal forms: ``wide``, and ``narrow`` times the scalar ``gain``.
+
+    ``wide`` has the dtype that the program gave it, which may be an integer. Only it has a derivative, so
+    no cotangent is ever narrow inside a function. It is absent only for a float32 with no gain.
+    """
+
+    ancestry: Ancestry = field(metadata={"static": True})
+    wide: Any = None
+    narrow: ScaledArray | None = None
+    gain: Factor | None = None
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.narrow.shape if self.narrow is not None else self.wide.shape
+
+    @property
+    def dtype(self) -> Any:
+        return np.dtype(jnp.float32) if self.wide is None else self.wide.dtype
+
+    def settled(self) -> "Value":
+        """The same value with no gain."""
+        if self.narrow is None or self.gain is None:
+            return self
+        return replace(self, narrow=rescaled(self.narrow, self.gain), gain=None)
+
+
+def wide(x: Any) -> Any:
+    """A `Value` or a plain operand as the ordinary array that the program expects."""
+    if not isinstance(x, Value):
+        return x
+    return x.narrow.to_array() if x.wide is None and x.narrow is not None else x.wide
+
+
+def narrow(x: Any) -> ScaledArray | None:
+    """The narrow form of an operand, less its gain, if it has one."""
+    return x.narrow if isinstance(x, Value) else None
+
+
+def ancestry_of(*operands: Any) -> Ancestry | None:
+    """The joint ancestry of `Value`s and of other ancestries; None if all are plain."""
+    found = [x.ancestry if isinstance(x, Value) else x for x in operands if isinstance(x, Value | Ancestry)]
+    if not found:
+        return None
+    layouts = {held.layout for held in map(narrow, operands) if held is not None}
+    return Ancestry(widest(a.dtype for a in found), frozenset(layouts.union(*(a.layouts for a in found))))
+
+
+def descend(ancestry: Ancestry | None, array: Any) -> Any:
+    """An ordinary array as a `Value` of this ancestry, or as it is if there is none."""
+    return array if ancestry is None else Value(ancestry, array)
