@@ -20,7 +20,7 @@ from outsize.scaled.interpreter import Scaler
 from outsize.scaled.layout import measured_over, split_blocks
 from outsize.scaled.movement import unblocked
 from outsize.scaled.rounding import straight_through
-from outsize.scaled.values import Ancestry, Value, ancestry_of, narrow, wide
+from outsize.scaled.values import Ancestry, Value, ancestry_of, as_operand, narrow, result_type, wide
 
 # A product this long with an operand this thin costs only the reading of its other operand.
 _LONG, _THIN = 1024, 32
@@ -102,20 +102,18 @@ def _rescale(product: jax.Array, scales: Sequence[Any], gains: Sequence[Factor |
 
 
 def _finish(scaler: Scaler, eqn: JaxprEqn, product: jax.Array, ancestry: Ancestry, *operands: Any) -> Value:
-    product = product.astype(eqn.outvars[0].aval.dtype)
+    product = product.astype(result_type(eqn).dtype)
     if scaler.differentiable:
         product = straight_through(product, bind(eqn, [wide(x) for x in operands])[0])
     return Value(ancestry, product)
 
 
-def _without_derivative(x: Any) -> Any:
-    return lax.stop_gradient(x if isinstance(x, Value) else jnp.asarray(x))
-
-
 @Scaler.rule("dot_general")
 def _dot_general(scaler: Scaler, eqn: JaxprEqn, x: Any, y: Any) -> Value:
     summed, batch = eqn.params["dimension_numbers"]
-    sides = [_Side(_without_derivative(v), tuple(s), tuple(b)) for v, s, b in zip((x, y), summed, batch)]
+    sides = [
+        _Side(scaler.detached(as_operand(v)), tuple(s), tuple(b)) for v, s, b in zip((x, y), summed, batch)
+    ]
     ancestry = ancestry_of(x, y)
     if ancestry is None or not all(is_float(s.value) for s in sides) or sides[0].size(sides[0].summed) < 2:
         return scaler.decline(eqn, x, y)
@@ -159,7 +157,7 @@ def _in_result(scale: Any, side: _Side, before: int, after: int) -> Any:
 
 
 def _folded(first: _Side, second: _Side, dtype: Any) -> list[_Operand]:
-    """Move the scale of ``first``, which varies along the sum, into ``second``, which then needs the range."""
+    """Move the scale of ``first``, which varies along the sum, into ``second``, which needs its range."""
     held = _as_held(first.value.narrow, first.value.gain)
     assert held.scale is not None
     partners = dict(zip(second.batch + second.summed, first.batch + first.summed))
@@ -170,7 +168,7 @@ def _folded(first: _Side, second: _Side, dtype: Any) -> list[_Operand]:
 
 
 def _in_blocks(sides: list[_Side]) -> list[_Side] | None:
-    """Both sides with blocks along the sum as a new first batch axis, if their sums are few enough to hold."""
+    """Both sides with the blocks along the sum as a new first batch axis, if their sums are few enough."""
     left, right = sides
     for side in sides:
         held = narrow(side.value)
@@ -211,7 +209,7 @@ def _convolution(scaler: Scaler, eqn: JaxprEqn, x: Any, y: Any) -> Value:
     # Each spec starts with the axis that reaches the result: the examples, and the output features.
     image_spec, kernel_spec, result_spec = eqn.params["dimension_numbers"]
     image_summed = image_spec[1:] if eqn.params["batch_group_count"] == 1 else image_spec
-    sides = _Side(_without_derivative(x), image_summed), _Side(_without_derivative(y), kernel_spec[1:])
+    sides = _Side(scaler.detached(x), image_summed), _Side(scaler.detached(y), kernel_spec[1:])
     operands = _prepared(scaler, eqn, sides, ancestry.dtype)
     dtype = _common_dtype(*(operand.data.dtype for operand in operands))
     data = [operand.data.astype(dtype) for operand in operands]

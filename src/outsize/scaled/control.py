@@ -19,7 +19,7 @@ from outsize.scaled.interpreter import Scaler
 from outsize.scaled.layout import Layout
 from outsize.scaled.movement import unblocked
 from outsize.scaled.rounding import straight_through
-from outsize.scaled.values import Ancestry, Value, ancestry_of, descend, narrow, wide
+from outsize.scaled.values import Ancestry, Value, ancestry_of, as_operand, descend, narrow, wide
 
 _CONTRACTIONS = {"dot_general", "conv_general_dilated"}
 _RELABELLINGS = {"transpose", "reshape", "squeeze"}
@@ -90,29 +90,24 @@ class _Loop:
     """The forms of a loop's carries, found by running its body on shapes until they stop changing."""
 
     def __init__(self, scaler: Scaler, eqn: JaxprEqn, start: Sequence[Any], contracted: list[bool]) -> None:
-        self.scaler, self.eqn, self.start = scaler, eqn, [_as_array(x) for x in start]
+        self.scaler, self.eqn, self.start = scaler, eqn, [as_operand(x) for x in start]
         self.forms = [_Carry(c).joined(x, None, first=True) for c, x in zip(contracted, self.start)]
 
     def pack(self, carries: Sequence[Any]) -> list[Any]:
-        return [form.pack(self.scaler, self.eqn, _as_array(x)) for form, x in zip(self.forms, carries)]
+        return [form.pack(self.scaler, self.eqn, as_operand(x)) for form, x in zip(self.forms, carries)]
 
     def settle(self, step: Callable[[list[Any]], tuple[list[Any], Ancestry | None]]) -> list[Any]:
         """The first carries in their final forms. ``step`` gives the next, and what the loop's end needs."""
 
         def update() -> None:
             carries, control = step(self.pack(self.start))
-            self.forms = [form.joined(_as_array(x), control) for form, x in zip(self.forms, carries)]
+            self.forms = [form.joined(as_operand(x), control) for form, x in zip(self.forms, carries)]
 
         previous = None
         while self.forms != previous:
             previous = self.forms
             jax.eval_shape(lambda: update())  # a new function each time, which JAX has not cached
         return self.pack(self.start)
-
-
-def _as_array(x: Any) -> Any:
-    """A literal may be a Python number, with no shape or dtype."""
-    return x if hasattr(x, "shape") else jnp.asarray(x)
 
 
 def _lean(scaler: Scaler, x: Any) -> Any:
@@ -220,7 +215,7 @@ def _checkpoint(scaler: Scaler, eqn: JaxprEqn, *operands: Any) -> list[Any]:
     if not params["differentiated"]:
         return body(lean)
     jaxpr, shapes = jax.make_jaxpr(body, return_shape=True)(lean)
-    return jax.tree.structure(shapes).unflatten(_Recomputing().run(jaxpr, *jax.tree.leaves(lean)))
+    return jax.tree.unflatten(jax.tree.structure(shapes), _Recomputing().run(jaxpr, *jax.tree.leaves(lean)))
 
 
 @Scaler.rule("custom_jvp_call", "custom_vjp_call")
@@ -230,7 +225,7 @@ def _custom_derivative(scaler: Scaler, eqn: JaxprEqn, *operands: Any) -> list[An
         return scaler.run(body, *operands)
     if eqn.effects:  # which must happen once
         return scaler.decline(eqn, *operands)
-    inner, constants = scaler.without_derivatives(operands)
+    inner, constants = replace(scaler, differentiable=False), scaler.detached(operands)
     results = []
     for x, ideal in zip(inner.run(body, *constants), bind(eqn, [wide(x) for x in operands])):
         values = straight_through(wide(x), ideal) if is_float(ideal) else ideal

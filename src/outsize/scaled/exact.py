@@ -7,7 +7,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from jax.extend.core import JaxprEqn
 
 from outsize.program.interpreter import bind
@@ -15,7 +14,7 @@ from outsize.scaled.array import assemble
 from outsize.scaled.exponents import factor
 from outsize.scaled.interpreter import Scaler
 from outsize.scaled.layout import Layout
-from outsize.scaled.values import Value, narrow, wide
+from outsize.scaled.values import Value, narrow, result_type, wide
 
 
 def is_zero(x: Any) -> bool:
@@ -25,36 +24,36 @@ def is_zero(x: Any) -> bool:
 
 @Scaler.rule("copy", "name", "stop_gradient", "convert_element_type")
 def _identity(scaler: Scaler, eqn: JaxprEqn, x: Value) -> Any:
-    if x.narrow is None or eqn.outvars[0].aval.dtype != jnp.float32:
+    if x.narrow is None or result_type(eqn).dtype != jnp.float32:
         return scaler.decline(eqn, x)
     return x if x.wide is None else replace(x, wide=bind(eqn, [x.wide])[0])
 
 
-def _gained(result: Value, x: Any, scalar: Any, divide: bool = False) -> Value:
+def _gained(scaler: Scaler, result: Value, x: Any, scalar: Any, divide: bool = False) -> Value:
     """``result``, which is ``x`` times or over ``scalar``, with the narrow data of ``x`` if that will do."""
     if narrow(x) is None or x.shape != result.shape or math.prod(getattr(scalar, "shape", ())) != 1:
         return result
     if result.dtype != jnp.float32:
         return result
     before = factor(1.0) if x.gain is None else x.gain
-    change = factor(lax.stop_gradient(jnp.reshape(wide(scalar), ())))
+    change = factor(scaler.detached(jnp.reshape(wide(scalar), ())))
     return replace(result, narrow=x.narrow, gain=before.over(change) if divide else before.times(change))
 
 
 @Scaler.rule("mul")
 def _mul(scaler: Scaler, eqn: JaxprEqn, x: Any, y: Any) -> Value:
-    result = _gained(scaler.decline(eqn, x, y), x, y)
-    return result if result.narrow is not None else _gained(result, y, x)
+    result = _gained(scaler, scaler.decline(eqn, x, y), x, y)
+    return result if result.narrow is not None else _gained(scaler, result, y, x)
 
 
 @Scaler.rule("div")
 def _div(scaler: Scaler, eqn: JaxprEqn, x: Any, y: Any) -> Value:
-    return _gained(scaler.decline(eqn, x, y), x, y, divide=True)
+    return _gained(scaler, scaler.decline(eqn, x, y), x, y, divide=True)
 
 
 @Scaler.rule("neg")
 def _neg(scaler: Scaler, eqn: JaxprEqn, x: Value) -> Value:
-    return _gained(scaler.decline(eqn, x), x, -1.0)
+    return _gained(scaler, scaler.decline(eqn, x), x, -1.0)
 
 
 @Scaler.rule("abs", "max", "min", "reduce_max", "reduce_min")

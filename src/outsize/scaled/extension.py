@@ -12,7 +12,7 @@ from outsize.scaled.array import ScaledArray
 from outsize.scaled.formats import ScalingError, is_float
 from outsize.scaled.interpreter import Scaler
 from outsize.scaled.rounding import straight_through
-from outsize.scaled.values import Value, ancestry_of, wide
+from outsize.scaled.values import Value, ancestry_of, as_operand, result_type, wide
 
 
 def register_scaled_op(
@@ -49,14 +49,13 @@ def _apply(rule: Rule, scaler: Scaler, eqn: JaxprEqn, *operands: Any) -> Any:
     ancestry = ancestry_of(*operands)
     assert ancestry is not None
     arguments = [
-        scaler.to_scaled(x if isinstance(x, Value) else jnp.asarray(x), ancestry, eqn, f"operand {i}")
-        if is_float(atom.aval)
-        else wide(x)
-        for i, (x, atom) in enumerate(zip(operands, eqn.invars))
+        scaler.to_scaled(x, ancestry, eqn, f"operand {i}") if is_float(x) else wide(x)
+        for i, x in enumerate(map(as_operand, operands))
     ]
     returned = rule(*arguments, **eqn.params)
     results = list(returned) if isinstance(returned, tuple | list) else [returned]
-    shapes, expected = [getattr(x, "shape", x) for x in results], [var.aval.shape for var in eqn.outvars]
+    types = [result_type(eqn, i) for i in range(len(eqn.outvars))]
+    shapes, expected = [getattr(x, "shape", x) for x in results], [aval.shape for aval in types]
     if shapes != expected:
         raise ScalingError(
             f"At {source_line(eqn)}, the scaled rule for {eqn.primitive.name} returned {shapes}. "
@@ -64,10 +63,10 @@ def _apply(rule: Rule, scaler: Scaler, eqn: JaxprEqn, *operands: Any) -> Any:
         )
     ideals = bind(eqn, [wide(x) for x in operands]) if scaler.differentiable else [None] * len(results)
     values = []
-    for x, ideal, var in zip(results, ideals, eqn.outvars):
-        if isinstance(x, ScaledArray) and var.aval.dtype == jnp.float32:
+    for x, ideal, aval in zip(results, ideals, types):
+        if isinstance(x, ScaledArray) and aval.dtype == jnp.float32:
             values.append(scaler.hold(ancestry, x, ideal))
             continue
-        x = x.to_array(var.aval.dtype) if isinstance(x, ScaledArray) else x.astype(var.aval.dtype)
+        x = x.to_array(aval.dtype) if isinstance(x, ScaledArray) else x.astype(aval.dtype)
         values.append(Value(ancestry, straight_through(x, ideal) if is_float(ideal) else x))
     return values if eqn.primitive.multiple_results else values[0]

@@ -1,7 +1,7 @@
 """The interpreter behind `autoscale`: plain operands stay plain, and the rest compute in float32."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import jax.numpy as jnp
@@ -54,7 +54,7 @@ class Scaler(Interpreter):
 
     def round(self, x: Any, dtype: np.dtype, layout: Layout, eqn: JaxprEqn | None, role: str) -> ScaledArray:
         """Measure and round an operand. The result has no derivative."""
-        values = lax.stop_gradient(jnp.asarray(wide(x), jnp.float32))
+        values = self.detached(jnp.asarray(wide(x), jnp.float32))
         rounded = measure(values, dtype, layout, loud=True)
         if self.recorder is not None:
             self.recorder.watch(eqn, role, values, rounded)
@@ -64,11 +64,11 @@ class Scaler(Interpreter):
         """A float operand in the dtype of ``ancestry``, rounded if it must be. It has no derivative."""
         held, shape = narrow(x), x.shape
         if math.prod(shape) == 1:
-            return exact_scalar(lax.stop_gradient(jnp.asarray(wide(x))), ancestry.dtype)
+            return exact_scalar(self.detached(wide(x)), ancestry.dtype)
         if held is not None and held.dtype == ancestry.dtype:
             return x.settled().narrow
         return self.round(x, ancestry.dtype, ancestry.layout_for(shape), eqn, role)
 
-    def without_derivatives(self, operands: Any) -> tuple["Scaler", list[Any]]:
-        """An interpreter and operands for work whose derivative comes from elsewhere."""
-        return replace(self, differentiable=False), lax.stop_gradient(list(operands))
+    def detached(self, x: Any) -> Any:
+        """``x``, for work whose derivative comes from elsewhere."""
+        return lax.stop_gradient(x) if self.differentiable else x

@@ -61,10 +61,10 @@ class Layout:
         if len(self.counts) == len(full) and all(count in (1, n) for count, n in zip(self.counts, full)):
             return
         blocks = f" in blocks of {self.block} along axis {self.axis}" if self.block else ""
+        hint = "" if self.block else " For a scale per block, pass block=."
         raise ScalingError(
-            f"A scale of shape {self.scale_shape} does not fit data of shape {self.shape}{blocks}. It must be "
-            f"a scalar or broadcast to {tuple(full)}."
-            + ("" if blocks else " For a scale per block, pass block=.")
+            f"A scale of shape {self.scale_shape} does not fit data of shape {self.shape}{blocks}. "
+            f"It must be a scalar or broadcast to {tuple(full)}.{hint}"
         )
 
 

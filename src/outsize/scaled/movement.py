@@ -1,7 +1,7 @@
 """Primitives that only move elements. They move the narrow data, and its scales with it."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Container, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -15,7 +15,7 @@ from outsize.scaled.array import ScaledArray, assemble
 from outsize.scaled.exact import is_zero
 from outsize.scaled.interpreter import Scaler
 from outsize.scaled.layout import Shape
-from outsize.scaled.values import Value, ancestry_of, narrow, wide
+from outsize.scaled.values import Value, ancestry_of, narrow, result_type, wide
 
 Move = Callable[..., ScaledArray | list[ScaledArray] | None]
 
@@ -50,7 +50,7 @@ def _compact(x: Value) -> Value:
     return x
 
 
-def unblocked(x: ScaledArray, axes: Iterable[int]) -> ScaledArray:
+def unblocked(x: ScaledArray, axes: Container[int | None]) -> ScaledArray:
     """``x`` with no blocks along ``axes``, so that those can be cut anywhere."""
     return ScaledArray(x.data, x.layout.spread(x.scale)) if x.layout.axis in axes else x
 
@@ -106,8 +106,8 @@ def _matching_runs(old: Shape, new: Shape) -> Iterator[tuple[list[int], list[int
 
 
 @_moves("reshape")
-def _reshape(eqn: JaxprEqn, x: ScaledArray) -> ScaledArray | None:
-    layout, shape = x.layout, eqn.outvars[0].aval.shape
+def _reshape(eqn: JaxprEqn, x: ScaledArray) -> Any:
+    layout, shape = x.layout, result_type(eqn).shape
     if not layout.varying:
         return ScaledArray(bind(eqn, [x.data])[0], x.scale.reshape(()))
     if eqn.params["dimensions"] is not None or x.size == 0:
@@ -172,14 +172,13 @@ def _split(eqn: JaxprEqn, x: ScaledArray) -> list[ScaledArray]:
 @_moves("gather")
 def _gather(eqn: JaxprEqn, x: ScaledArray, indices: Any) -> ScaledArray | None:
     numbers, sizes, fill = (eqn.params[key] for key in ("dimension_numbers", "slice_sizes", "fill_value"))
-    if 0 in eqn.outvars[0].aval.shape:
+    if 0 in result_type(eqn).shape:
         return None
     indexed = {*numbers.start_index_map, *numbers.operand_batching_dims}
     fills = eqn.params["mode"] == lax.GatherScatterMode.FILL_OR_DROP
-    fill = np.nan if fill is None else fill
     # Float data can hold a NaN for a missing row. Any other fill value is 1 in the data, times the scale.
     scale_fills = fills and (x.dtype == jnp.int8 or not np.isnan(fill))
-    [data] = bind(eqn, [x.data, indices], fill_value=1 if scale_fills else None)
+    [data] = bind(eqn, [x.data, indices], fill_value=1 if scale_fills else fill)
     x = unblocked(x, indexed)
     if not scale_fills and not x.layout.varying:
         return ScaledArray(data, x.scale.reshape(()))

@@ -61,10 +61,13 @@ def measure(x: jax.Array, dtype: np.dtype, layout: Layout, loud: bool = False) -
         exponent = jnp.where(is_mask, 126, exponent)
     scale, inverse = power_of_two(exponent), layout.spread(power_of_two(-exponent))
     values = values * inverse
-    if not limits.has_inf:
-        values = jnp.where(layout.spread(is_mask), jnp.clip(values, -limits.largest, limits.largest), values)
+    # A value that XLA computes twice, once to measure it, may come out larger the second time.
+    bounded = finite if limits.has_inf else finite | layout.spread(is_mask)
+    values = jnp.where(bounded, jnp.clip(values, -limits.largest, limits.largest), values)
     if loud and dtype == jnp.int8:
-        scale = jnp.where(layout.reduce((~jnp.isfinite(values)).astype(jnp.float32)) > 0, jnp.nan, scale)
+        scale = jnp.where(
+            layout.reduce((~bounded | jnp.isnan(values)).astype(jnp.float32)) > 0, jnp.nan, scale
+        )
     return assemble(straight_through(_cast(values, dtype), x * inverse), scale, layout)
 
 

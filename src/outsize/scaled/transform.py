@@ -3,22 +3,24 @@
 import functools
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.custom_derivatives import SymbolicZero
+from jax.extend.core import ClosedJaxpr
 
 from outsize.errors import UnsupportedError
-from outsize.program.tracing import Program, trace
+from outsize.program.tracing import trace
 from outsize.scaled.array import ScaledArray, assemble, is_scaled
 from outsize.scaled.formats import is_float
 from outsize.scaled.interpreter import Scaler
 from outsize.scaled.report import Recorder, RoundingReport
 from outsize.scaled.rounding import exact_scalar, straight_through
 from outsize.scaled.values import Value, ancestry_of, wide
+
+Operands = tuple[list[Any], list[Any]]  # the values of a jaxpr's constants, and its arguments
 
 
 def autoscale(f: Callable[..., Any]) -> Any:
@@ -46,8 +48,8 @@ def autoscale(f: Callable[..., Any]) -> Any:
     def scaled(*args: Any, **kwargs: Any) -> Any:
         if not _has_scaled((args, kwargs)):
             return f(*args, **kwargs)
-        call = _Call.of(f, args, kwargs)
-        return call.result_tree.unflatten(_differentiable(call.program)(call.operands))
+        jaxpr, operands, result_tree = _traced(f, args, kwargs)
+        return result_tree.unflatten(_differentiable(jaxpr)(operands))
 
     def report(*args: Any, **kwargs: Any) -> RoundingReport:
         """Run the function, and tell what each rounding point did to the values."""
@@ -57,9 +59,8 @@ def autoscale(f: Callable[..., Any]) -> Any:
             )
         recorder = Recorder()
         if _has_scaled((args, kwargs)):
-            call = _Call.of(f, args, kwargs)
-            run = functools.partial(_run, Scaler(recorder=recorder), call.program)
-            jax.block_until_ready(jax.jit(run)(call.operands))
+            jaxpr, operands, _ = _traced(f, args, kwargs)
+            jax.jit(functools.partial(_run, Scaler(recorder=recorder), jaxpr))(operands)
         return recorder.report()
 
     scaled.report = report  # type: ignore[attr-defined]
@@ -71,44 +72,40 @@ def _has_scaled(tree: Any) -> bool:
 
 
 def _logical(x: Any) -> Any:
-    return jax.ShapeDtypeStruct(x.shape, jnp.float32) if is_scaled(x) else x
+    """The type that the function sees for an argument."""
+    if not is_scaled(x):
+        return x
+    return jax.typeof(x.data).update(dtype=np.dtype(jnp.float32), weak_type=False)
 
 
-@dataclass(frozen=True)
-class _Call:
-    """A function traced on float32, and the flat operands of its program."""
-
-    program: Program
-    operands: list[Any]
-    result_tree: Any
-
-    @staticmethod
-    def of(f: Callable[..., Any], args: Any, kwargs: Any) -> "_Call":
-        leaves, tree = jax.tree.flatten((args, kwargs), is_leaf=is_scaled)
-        arrays = {i: x for i, x in enumerate(leaves) if isinstance(x, ScaledArray | jax.Array | np.ndarray)}
-
-        def of_arrays(arrays: dict[int, Any]) -> Any:
-            args, kwargs = tree.unflatten([arrays.get(i, leaf) for i, leaf in enumerate(leaves)])
-            # A ScaledArray that f made or closed over would be taken for two results.
-            return jax.tree.map(
-                lambda x: x.to_array() if is_scaled(x) else x, f(*args, **kwargs), is_leaf=is_scaled
-            )
-
-        closed, results = jax.make_jaxpr(of_arrays, return_shape=True)(
-            {i: _logical(x) for i, x in arrays.items()}
-        )
-        # What f closes over may be a tracer, which a derivative rule must receive as an operand.
-        count, operands = len(closed.consts), [*closed.consts, *arrays.values()]
-        program = trace(
-            lambda *flat: jax.core.eval_jaxpr(closed.jaxpr, flat[:count], *flat[count:]),
-            *map(_logical, operands),
-        )
-        return _Call(program, operands, jax.tree.structure(results))
+def _decoded(tree: Any) -> Any:
+    return jax.tree.map(lambda x: x.to_array() if is_scaled(x) else x, tree, is_leaf=is_scaled)
 
 
-def _run(scaler: Scaler, program: Program, operands: list[Any]) -> list[Any]:
-    jaxpr = program.jaxpr.jaxpr
-    results = scaler.run(program.jaxpr, *(scaler.enter(x) if is_scaled(x) else x for x in operands))
+def _traced(f: Callable[..., Any], args: Any, kwargs: Any) -> tuple[Any, Operands, Any]:
+    """The open jaxpr of ``f`` on float32, its operands, and the pytree of its result."""
+    tree: Any
+    leaves, tree = jax.tree.flatten((args, kwargs), is_leaf=is_scaled)
+    arrays = {i: x for i, x in enumerate(leaves) if isinstance(x, ScaledArray | jax.Array | np.ndarray)}
+
+    def of_arrays(*values: Any) -> Any:
+        args, kwargs = tree.unflatten(_substituted(leaves, dict(zip(arrays, values))))
+        return _decoded(f(*args, **kwargs))  # f may make ScaledArrays of its own, or close over some
+
+    of_arrays.__name__ = getattr(f, "__name__", "function")
+    program = trace(of_arrays, *map(_logical, arrays.values()))
+    # A constant may be a tracer, which a derivative rule must receive as an operand.
+    return program.jaxpr.jaxpr, (list(program.jaxpr.consts), list(arrays.values())), program.out_tree
+
+
+def _substituted(leaves: list[Any], changes: dict[int, Any]) -> list[Any]:
+    return [changes.get(i, leaf) for i, leaf in enumerate(leaves)]
+
+
+def _run(scaler: Scaler, jaxpr: Any, operands: Operands) -> list[Any]:
+    constants, arguments = operands
+    values = [scaler.enter(x) if is_scaled(x) else x for x in arguments]
+    results = scaler.run(ClosedJaxpr(jaxpr, constants), *values)
     makers = {id(var): eqn for eqn in jaxpr.eqns for var in eqn.outvars}
     return [_leave(scaler, x, makers.get(id(var))) for x, var in zip(results, jaxpr.outvars)]
 
@@ -123,24 +120,24 @@ def _leave(scaler: Scaler, x: Any, maker: Any) -> Any:
     held = scaler.to_scaled(x, ancestry, maker, "result")
     if not scaler.differentiable:
         return held
-    ideal = wide(x) / held.layout.spread(held.scale)
+    ideal = wide(x) / held.layout.spread(jnp.where(held.scale == 0, 1, held.scale))
     return assemble(straight_through(held.data, ideal), held.scale, held.layout)
 
 
-def _differentiable(program: Program) -> Callable[[list[Any]], list[Any]]:
-    """The interpreted program. Only when it is differentiated do float32 values run beside the narrow ones."""
+def _differentiable(jaxpr: Any) -> Callable[[Operands], list[Any]]:
+    """The interpreted program. Only under differentiation do float32 values run beside the narrow ones."""
 
     @jax.custom_jvp
-    def run(operands: list[Any]) -> list[Any]:
-        return _run(Scaler(), program, operands)
+    def run(operands: Operands) -> list[Any]:
+        return _run(Scaler(), jaxpr, operands)
 
     def jvp(primals: Any, tangents: Any) -> Any:
+        tree: Any
         leaves, tree = jax.tree.flatten(primals[0])
         moving = {i: t for i, t in enumerate(jax.tree.leaves(tangents)) if not isinstance(t, SymbolicZero)}
 
         def of_moving(moved: dict[int, Any]) -> list[Any]:
-            operands = tree.unflatten([moved.get(i, leaf) for i, leaf in enumerate(leaves)])
-            return _run(Scaler(differentiable=True), program, operands)
+            return _run(Scaler(differentiable=True), jaxpr, tree.unflatten(_substituted(leaves, moved)))
 
         return jax.jvp(of_moving, ({i: leaves[i] for i in moving},), (moving,))
 

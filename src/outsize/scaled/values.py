@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.extend.core import JaxprEqn
 
 from outsize.scaled.array import ScaledArray
 from outsize.scaled.exponents import Factor
@@ -52,6 +53,16 @@ class Value:
         if self.narrow is None or self.gain is None:
             return self
         return replace(self, narrow=rescaled(self.narrow, self.gain), gain=None)
+
+
+def result_type(eqn: JaxprEqn, position: int = 0) -> Any:
+    """The shape and dtype that the program gives to a result of ``eqn``."""
+    return eqn.outvars[position].aval
+
+
+def as_operand(x: Any) -> Any:
+    """``x`` with a shape and a dtype, which a literal may lack."""
+    return x if isinstance(x, Value) else jnp.asarray(x)
 
 
 def wide(x: Any) -> Any:
