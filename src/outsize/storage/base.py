@@ -60,7 +60,7 @@ class Source(abc.ABC):
     def take(self, rows: np.ndarray, start: Index, out: np.ndarray) -> None:
         """Like `read`, for the sorted, distinct ``rows`` of axis 0; ``start`` covers the other axes."""
         breaks = [0, *(np.flatnonzero(np.diff(rows) != 1) + 1), len(rows)]
-        for first, last in zip(breaks, breaks[1:]):
+        for first, last in zip(breaks, breaks[1:]):  # noqa: RUF007
             if first < last:
                 self.read((int(rows[first]), *start), out[first:last])
 

@@ -1,10 +1,13 @@
 """What the readers of all formats share: a file's table of contents, and limits on what it may claim."""
 
 import contextlib
+import functools
 import importlib
+import itertools
 import json
 import math
-from collections.abc import Callable, Iterator
+import time
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from types import ModuleType
 from typing import Any
@@ -14,10 +17,12 @@ import numpy as np
 from outsize.errors import OutsizeError, StorageError
 from outsize.storage.base import Source
 from outsize.storage.boxes import Shape, is_numeric
+from outsize.storage.files import let_clock_tick
 
 MAX_RANK = 32
 MAX_BYTES = 2**60
 MAX_DEPTH = 100
+MAX_MEMBERS = 1_000_000  # of one group, at all depths
 MAX_JSON = 100_000_000  # the limit of the safetensors format
 
 
@@ -25,18 +30,33 @@ class NotNumeric(StorageError):
     """An array that JAX has no dtype for. It does not stop the others in its file from opening."""
 
 
-@dataclass(frozen=True)
+@dataclass
 class Options:
+    """What one call of `open_source` asks for."""
+
+    key: str | None = None  # if it names an array, a reader may leave the others out
     decode: bool = True
     missing_chunks: str = "fill"
+
+    @functools.cached_property
+    def moment(self) -> int:
+        """The time of opening, in nanoseconds. Whatever is written afterwards is stamped later."""
+        now = time.time_ns()
+        let_clock_tick(now / 1e9)
+        return now
 
 
 @dataclass
 class Contents:
     """How to open each array of a file. The key of a file's one nameless array is None."""
 
-    arrays: dict[Any, Callable[[], Source]]
+    arrays: Mapping[Any, Callable[[], Source]]
     metadata: dict[str, str] = field(default_factory=dict)
+
+    def open(self, key: str | None) -> Source:
+        array = self.arrays[key]()
+        array.metadata = self.metadata
+        return array
 
 
 @dataclass(frozen=True)
@@ -105,6 +125,21 @@ def parse_json(text: bytes | str, name: object) -> dict[str, Any]:
     return value
 
 
+def check_path_keys(keys: Collection[str], reserved: Collection[str] = ()) -> None:
+    """Refuse keys that would not each be an array of its own, inside the output, when "/" makes groups."""
+    for key in keys:
+        parts = key.split("/")
+        if any(
+            part in ("", ".", "..", *reserved) or "\\" in part or not part.isprintable() for part in parts
+        ):
+            raise StorageError(
+                f"The key {key!r} cannot name an array in a group. Rename it, or use .safetensors."
+            )
+        for group in itertools.accumulate(parts[:-1], "{}/{}".format):
+            if group in keys:
+                raise StorageError(f"{group!r} would be both an array and the group of {key!r}. Rename one.")
+
+
 def text_items(attributes: Any) -> dict[str, str]:
     return {key: value for key, value in attributes.items() if isinstance(value, str)}
 
@@ -115,5 +150,5 @@ def optional(module: str, purpose: str, packages: str | None = None) -> ModuleTy
     except ImportError as error:
         library = module.partition(".")[0]
         raise StorageError(
-            f"{purpose} needs {library}, which cannot be imported. Install it: pip install {packages or library}"
+            f"{purpose} needs {library}, which is not available. Run: pip install {packages or library}"
         ) from error

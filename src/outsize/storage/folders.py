@@ -3,12 +3,15 @@
 import contextlib
 import errno
 import fcntl
+import itertools
 import os
 import re
 import secrets
 import shutil
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import Self
 
 from outsize.storage import system
 from outsize.storage.files import PathLike, resolve, sync_path, writing
@@ -37,7 +40,13 @@ class LockedFolder:
                 lock = os.open(self.path, os.O_RDONLY)  # without locks here, nobody sweeps either
             if lock is not None:  # else another process swept it first
                 break
-        self.remove = weakref.finalize(self, _remove, self.path, lock, os.getpid())
+        self._remove = weakref.finalize(self, _remove, self.path, lock, os.getpid())
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._remove()
 
 
 def _lock(folder: Path) -> int | None:
@@ -73,12 +82,18 @@ def sweep(parent: Path, prefix: str) -> None:
                         _remove(folder, lock, os.getpid())
 
 
+def sync_tree(root: Path) -> None:
+    """Sync a file, or a folder and all that is in it."""
+    paths = (os.path.join(folder, name) for folder, inner, files in os.walk(root) for name in inner + files)
+    with ThreadPoolExecutor(8) as pool:  # syncs that wait together share a journal commit
+        while batch := list(itertools.islice(paths, 64)):
+            list(pool.map(sync_path, batch))
+    sync_path(root)
+
+
 def move_into_place(draft: Path, target: Path, *, overwrite: bool) -> None:
     """Sync a file or folder and give it its name in one step. What it replaces may be left at ``draft``."""
-    for folder, _, names in os.walk(draft):
-        for name in (*names, "."):
-            sync_path(os.path.join(folder, name))
-    sync_path(draft)
+    sync_tree(draft)
     if not (overwrite and target.exists()):
         if not system.rename(draft, target, swap=False):
             if target.exists():
@@ -101,12 +116,9 @@ def move_into_place(draft: Path, target: Path, *, overwrite: bool) -> None:
 def write_atomically(path: PathLike, data: bytes) -> None:
     """Create or replace a small file, so that a crash leaves either the old contents or the new."""
     target = resolve(path)
-    with writing(target, len(data)):
-        folder = LockedFolder(target.parent, PARTIAL)
-        try:
-            (folder.path / "draft").write_bytes(data)
-            sync_path(folder.path / "draft")
-            (folder.path / "draft").replace(target)
-            sync_path(target.parent)
-        finally:
-            folder.remove()
+    with writing(target, len(data)), LockedFolder(target.parent, PARTIAL) as folder:
+        draft = folder.path / "draft"
+        draft.write_bytes(data)
+        sync_path(draft)
+        draft.replace(target)
+        sync_path(target.parent)

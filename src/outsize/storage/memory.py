@@ -1,6 +1,5 @@
 """NumPy arrays and memory maps as sources and sinks."""
 
-import hashlib
 import mmap
 from collections.abc import Hashable
 from pathlib import Path
@@ -13,6 +12,7 @@ from numpy.typing import DTypeLike
 from outsize.storage import boxes, system
 from outsize.storage.base import Index, Layout, Loan, Sink, Source
 from outsize.storage.boxes import ALIGNMENT, WINDOW, WORKSPACE
+from outsize.storage.chunked import digest
 from outsize.storage.files import changed, reading
 
 _HUGE_PAGE = 2 * 1024 * 1024  # touching one byte of a file may map this much around it
@@ -92,12 +92,7 @@ class MemorySource(Source):
                 raise changed(self.path or self.name, "truncated")
 
     def identity(self) -> Hashable:
-        digest = hashlib.sha256()
-        for corner, place in boxes.tiles(self.shape, boxes.fit(self.shape, WINDOW // self.dtype.itemsize)):
-            part = np.empty(self.array[place].shape, self.dtype)
-            self.read(corner, part)
-            digest.update(boxes.as_bytes(part))
-        return self.shape, str(self.dtype), digest.hexdigest()
+        return digest(self, boxes.fit(self.shape, WINDOW // self.dtype.itemsize))
 
 
 def _lendable(array: np.ndarray) -> bool:

@@ -1,44 +1,210 @@
 """From what a user hands to ``oz.open`` to sources."""
 
+import difflib
+import functools
+import glob
+import os
+from pathlib import Path
 from typing import Any
 
 from outsize.errors import StorageError
-from outsize.storage import trees
+from outsize.storage import objects, trees
 from outsize.storage.base import Source
-from outsize.storage.contents import Contents, Options
-from outsize.storage.files import File, resolve
-from outsize.storage.formats import npy, safetensors
+from outsize.storage.contents import Contents, NotNumeric, Options
+from outsize.storage.files import File, reading, resolve
+from outsize.storage.formats import hdf5, netcdf3, npy, npz, safetensors
+from outsize.storage.formats.zarr import reader as zarr
+from outsize.storage.formats.zarr.stores import DOCUMENTS, Folder, Remote, is_url
+from outsize.storage.joined import JoinedSource, natural_order
+
+_LISTED_KEYS = 30
 
 
-def read_contents(source: Any, options: Options) -> Contents:
-    file = File.snapshot(resolve(source))
-    lead = file.read(0, 9)
-    if lead.startswith(npy.MAGIC):
-        return npy.read_contents(file, options)
-    if lead[8:] == b"{":
-        return safetensors.read_contents(file, options)
-    raise StorageError(f"{file.path} is empty or in no known format.")
+def open_source(
+    source: Any,
+    key: str | None = None,
+    *,
+    dtype: Any = None,
+    shape: Any = None,
+    offset: int = 0,
+    decode: bool = True,
+    missing_chunks: str = "fill",
+) -> Any:
+    """A `Source`; for a container and no key, a dict of them, or the pytree that was saved there.
+
+    A key that names a group gives the dict of what is under it. Only headers are read.
+    """
+    if missing_chunks not in ("fill", "error"):
+        raise StorageError(f"missing_chunks={missing_chunks!r} must be 'fill' or 'error'.")
+    if not isinstance(key, str | None):
+        raise StorageError(f"key={key!r} must be text, such as 'weights' or 'group/array'.")
+    if dtype is None and (shape is not None or offset != 0):
+        raise StorageError(
+            "shape and offset describe raw binary, which needs a dtype too. Give one, or neither."
+        )
+    options = Options(key, decode, missing_chunks)
+    parts = _expand(source)
+    names = [_name(part) for part in parts]
+    if dtype is None:
+        tables = [_read_contents(part, options) for part in parts]
+    else:
+        tables = [npy.read_headerless(_regular_file(_local(part)), dtype, shape, offset) for part in parts]
+    return _select(tables[0] if len(tables) == 1 else _join(tables, names), key, names[0])
 
 
-def open_source(source: Any, key: str | None = None, **options: Any) -> Any:
-    contents = read_contents(source, Options())
-    metadata = dict(contents.metadata)
-    structure = metadata.pop(trees.STRUCTURE, None)
-
-    def leaf(key: str | None) -> Source:
-        if key not in contents.arrays:
-            raise StorageError(f"{source} has no array {key!r}. Its keys are {list(contents.arrays)}.")
-        array = contents.arrays[key]()
-        array.metadata = metadata
-        return array
-
-    if key is not None or None in contents.arrays:
-        return leaf(key)
-    if structure:
-        return trees.unflatten(structure, leaf, str(source))
-    return {key: leaf(key) for key in contents.arrays}
+def open_arrays(path: str | Path) -> dict[Any, Source]:
+    """All arrays of a file that we wrote, by their keys and without their nesting."""
+    contents = _read_contents(path, Options())
+    return {key: contents.open(key) for key in contents.arrays}
 
 
 def read_metadata(source: Any) -> dict[str, str]:
-    metadata = source.metadata if isinstance(source, Source) else read_contents(source, Options()).metadata
-    return {key: value for key, value in metadata.items() if key != trees.STRUCTURE}
+    """The text stored beside the arrays of a `Source`'s file, or of anything that `open_source` takes."""
+    holder = source if isinstance(source, Source) else _read_contents(_expand(source)[0], Options())
+    return {key: value for key, value in holder.metadata.items() if key != trees.STRUCTURE}
+
+
+def _is_path(source: object) -> bool:
+    return isinstance(source, str | bytes | os.PathLike)
+
+
+def _name(source: Any) -> str:
+    if is_url(source):
+        return str(Remote(source))
+    return os.fsdecode(source) if _is_path(source) else f"The {type(source).__name__}"
+
+
+def _local(source: Any) -> Path:
+    if is_url(source) and source.startswith("file://"):
+        source = source.removeprefix("file://")
+    if is_url(source) or not _is_path(source):
+        raise StorageError(f"{_name(source)} is not a local file, as raw binary must be. Leave out dtype.")
+    return resolve(os.fsdecode(source))
+
+
+def _expand(source: Any) -> list[Any]:
+    """The things to join: a list in its own order, the matches of a glob in natural order."""
+    if isinstance(source, list | tuple):
+        if not source:
+            raise StorageError("The list of files is empty. Give at least one.")
+        return [part for entry in source for part in _expand(entry)]
+    if not _is_path(source) or is_url(source):
+        return [source]
+    pattern = os.path.expanduser(os.fsdecode(source))
+    if os.path.lexists(pattern) or not set(pattern) & set("*?["):
+        return [source]
+    if matches := glob.glob(pattern, recursive=True):
+        return sorted(matches, key=natural_order)
+    raise StorageError(f"No file matches {pattern}. Check the pattern and the working directory.")
+
+
+def _regular_file(path: Path) -> File:
+    file = File.snapshot(path)
+    if not path.is_file():
+        raise StorageError(f"{path} is not a regular file. Give the path of one that holds an array.")
+    return file
+
+
+def _read_contents(source: Any, options: Options) -> Contents:
+    if not _is_path(source):
+        return objects.read_contents(source, options)
+    if is_url(source) and not source.startswith("file://"):
+        store = Remote(source.rstrip("/"))
+        if contents := zarr.read_contents(store, options):
+            return contents
+        raise StorageError(
+            f"There is no Zarr store at {store}. Check the address; download other formats first."
+        )
+    path = _local(source)
+    with reading(path):
+        is_folder = path.is_dir()
+    if is_folder or (path.name in DOCUMENTS and path.exists()):
+        folder = path if is_folder else path.parent
+        if contents := zarr.read_contents(Folder(folder), options) or safetensors.read_folder(
+            folder, options
+        ):
+            return contents
+        raise StorageError(
+            f"{path} is a folder, but neither a Zarr store nor a safetensors checkpoint. "
+            f"To join files in it, give a glob such as {path / '*.npy'}."
+        )
+    file = _regular_file(path)
+    lead = file.read(0, 9)
+    if lead.startswith(npy.MAGIC):
+        return npy.read_contents(file, options)
+    # The length of a safetensors header can look like the short signatures below; its top bytes are zero.
+    if lead[4:] == b"\0\0\0\0{":
+        return safetensors.read_contents(file, options)
+    if lead.startswith(npz.MAGICS):
+        return npz.read_contents(file, options)
+    if lead.startswith(netcdf3.MAGICS):
+        return netcdf3.read_contents(file, options)
+    if hdf5.has_signature(file):
+        return hdf5.read_contents(file, options)
+    if lead.lstrip().startswith(b"{"):
+        # Its shards lie beside the name given, which in a download cache is a link to somewhere else.
+        given = Path(os.fsdecode(source).removeprefix("file://"))
+        return safetensors.read_index(resolve(given.parent) / given.name, options)
+    if lead[8:] == b"{":  # with an absurd length, to be refused as such
+        return safetensors.read_contents(file, options)
+    if not lead:
+        raise StorageError(f"{path} is empty. Copy or write it again.")
+    raise StorageError(
+        f"{path} is not .npy, .npz, safetensors, Zarr, HDF5 or NetCDF, or its start is damaged. "
+        "If it is raw binary, give its dtype and shape."
+    )
+
+
+def _join(tables: list[Contents], names: list[str]) -> Contents:
+    def join(key: str | None) -> Source:
+        for table, name in zip(tables, names):
+            if key not in table.arrays:
+                raise _unknown_key(table, key, name)
+        return JoinedSource([table.arrays[key]() for table in tables])
+
+    keys = dict.fromkeys(key for table in tables for key in table.arrays)
+    return Contents({key: functools.partial(join, key) for key in keys}, _shared_metadata(tables))
+
+
+def _shared_metadata(tables: list[Contents]) -> dict[str, str]:
+    return {
+        key: text
+        for key, text in tables[0].metadata.items()
+        if all(t.metadata.get(key) == text for t in tables)
+    }
+
+
+def _select(contents: Contents, key: str | None, name: str) -> Any:
+    if key in contents.arrays:
+        return contents.open(key)
+    prefix = f"{key.rstrip('/')}/" if key is not None else ""
+    members = [member for member in contents.arrays if member is not None and member.startswith(prefix)]
+    if key is not None and not members:
+        raise _unknown_key(contents, key, name)
+    arrays, refusal = {}, None
+    for member in members:
+        try:
+            arrays[member.removeprefix(prefix)] = contents.open(member)
+        except NotNumeric as error:
+            refusal = error
+    if refusal and not arrays:
+        raise refusal
+    if key is None and (structure := contents.metadata.get(trees.STRUCTURE)):
+        saved: list[str] = []
+        trees.unflatten(structure, saved.append, name)
+        if set(saved) == set(arrays):  # else another program has added or removed some
+            return trees.unflatten(structure, arrays.__getitem__, name)
+    return arrays
+
+
+def _unknown_key(contents: Contents, key: str | None, name: str) -> StorageError:
+    if None in contents.arrays:
+        return StorageError(
+            f"{name} holds one array, without a name, so it has no {key!r}. Leave out the key."
+        )
+    keys = list(contents.arrays)
+    if len(keys) > _LISTED_KEYS:
+        keys = list(dict.fromkeys(difflib.get_close_matches(key or "", keys) + keys))
+    more = f" and {len(keys) - _LISTED_KEYS} more" if len(keys) > _LISTED_KEYS else ""
+    listed = ", ".join(map(repr, keys[:_LISTED_KEYS])) or "none"
+    return StorageError(f"{name} has no array {key!r}. Its keys are {listed}{more}.")

@@ -15,7 +15,7 @@ from outsize.storage.boxes import ALIGNMENT, WINDOW, WORKSPACE, Shape, Slices
 from outsize.storage.files import File, changed, sync_path, writing
 from outsize.storage.transfer import Extent
 
-_WRITE_BEHIND = 32 * 1024 * 1024
+WRITE_BEHIND = 32 * 1024 * 1024  # the bytes written between two pushes to the disk
 
 
 @dataclass(frozen=True)
@@ -41,6 +41,11 @@ class Placement:
         if 0 in self.shape:
             return self.offset
         return self.offset + boxes.dot([n - 1 for n in self.shape], self.strides) + self.dtype.itemsize
+
+    @property
+    def workspace(self) -> int:
+        """What staging holds: for a small array, little more than two copies of it."""
+        return min(WORKSPACE, WORKSPACE // 4 + 2 * (self.end - self.offset))
 
     def extents(self, start: Index, size: Index) -> Iterator[tuple[Slices, Extent]]:
         """The strided parts of a box: the place of each in the box, and in the file."""
@@ -78,7 +83,7 @@ class RawSource(Source):
         self.shape, self.dtype = placement.shape, boxes.native(placement.dtype)
         self._in_c_order = placement.strides == boxes.c_strides(self.shape, self.dtype.itemsize)
         mappable = self._in_c_order and placement.dtype.isnative and placement.offset % ALIGNMENT == 0
-        self.layout = Layout(placement.order, placement.chunks, WORKSPACE, mappable)
+        self.layout = Layout(placement.order, placement.chunks, placement.workspace, mappable)
 
     def read(self, start: Index, out: np.ndarray) -> None:
         with self.file.opened() as descriptor:
@@ -160,7 +165,7 @@ class RawSink(Sink):
     def __init__(self, file: File, placement: Placement) -> None:
         self.file, self.placement = file, placement
         self.shape, self.dtype = placement.shape, placement.dtype
-        self.layout = Layout(placement.order, placement.chunks, WORKSPACE)
+        self.layout = Layout(placement.order, placement.chunks, placement.workspace)
         self._unsent = 0
 
     def write(self, start: Index, block: np.ndarray) -> None:
@@ -172,10 +177,10 @@ class RawSink(Sink):
                     raise changed(path, "truncated")
                 for place, extent in self.placement.extents(start, block.shape):
                     transfer.write_box(descriptor, extent, block[place], f"A block for {path}")
-                    # Pages that short runs leave unfinished would be sent many times; the kernel bounds those.
+                    # Short runs leave pages unfinished, to be sent many times; the kernel bounds those.
                     if extent.segments()[1] >= transfer.LONG_RUN:
                         self._unsent += block[place].nbytes
-                if self.durable and self._unsent >= _WRITE_BEHIND:
+                if self.durable and self._unsent >= WRITE_BEHIND:
                     self._unsent = 0
                     system.write_behind(descriptor)
             finally:

@@ -71,17 +71,14 @@ class DurableArray(_WorkArray):
         if not path.exists():
             with writing(path, placement.end):
                 path.parent.mkdir(parents=True, exist_ok=True)
-                folder = LockedFolder(path.parent, PARTIAL)
-                try:
+                with LockedFolder(path.parent, PARTIAL) as folder:
                     require_space(path, placement.end)
                     draft = File.create(folder.path / "draft", header, placement.end)
                     move_into_place(draft.path, path, overwrite=False)
-                finally:
-                    folder.remove()
         found = File.snapshot(path)
         if found.size != placement.end or found.read(0, len(header)) != header:
             raise StorageError(
-                f"{path} does not hold the saved array of shape {placement.shape} and dtype {placement.dtype}: "
+                f"{path} does not hold the saved array of shape {placement.shape} of {placement.dtype}: "
                 "it is damaged, or from another run or version. Delete its folder to start again."
             )
         super().__init__(File(path, placement.end), placement)

@@ -14,7 +14,7 @@ LINUX = sys.platform == "linux"
 UNSUPPORTED = (errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOLCK)
 
 _MADV_POPULATE_READ = 22
-_SYNC_WAIT_THEN_WRITE = 1 | 2
+_SYNC_WAIT, _SYNC_WRITE = 1, 2
 _AT_FDCWD = -100
 
 _libc = ctypes.CDLL(None, use_errno=True)
@@ -87,7 +87,7 @@ def allocate(descriptor: int, size: int) -> None:
 
 def write_behind(descriptor: int) -> None:
     """Wait for the pages that are on their way to the disk, and send off those dirtied since."""
-    if not _call("sync_file_range", descriptor, _long(0), _long(0), _SYNC_WAIT_THEN_WRITE):
+    if not _call("sync_file_range", descriptor, _long(0), _long(0), _SYNC_WAIT | _SYNC_WRITE):
         os.fsync(descriptor)
 
 

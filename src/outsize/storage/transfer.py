@@ -15,7 +15,6 @@ from dataclasses import dataclass
 import numpy as np
 
 from outsize.storage import system
-from outsize.storage.base import Index
 from outsize.storage.boxes import WINDOW, Slices, as_bytes, c_strides, dot, narrow, tiles
 from outsize.storage.files import read_into, write_from
 
@@ -45,8 +44,9 @@ class Extent:
     def direct_runs(self, array: np.ndarray) -> Iterator[tuple[memoryview, int]] | None:
         """Each run's memory in ``array`` and offset in the file, if that needs no staging."""
         outer, run = self.segments()
+        first: Slices = (*[0] * outer, ...)
         long_enough = outer == 0 or run >= LONG_RUN
-        if not (long_enough and array.dtype == self.dtype and array[(*[0] * outer, ...)].flags.c_contiguous):
+        if not (long_enough and array.dtype == self.dtype and array[first].flags.c_contiguous):
             return None
         return (
             (as_bytes(array[(*index, ...)]), self.offset + dot(index, self.strides))

@@ -6,6 +6,7 @@ import re
 import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.lib.format import descr_to_dtype
@@ -22,7 +23,7 @@ from outsize.storage.contents import (
     checked_shape,
     damaged,
     describe,
-    parsing,
+    is_count,
     require_numeric,
 )
 from outsize.storage.files import File
@@ -78,25 +79,51 @@ def fields(whole: Placement, key: str | None = None) -> Iterator[tuple[str | Non
 
 
 def open_array(file: File, placement: Placement, name: str) -> Source:
-    if placement.dtype.kind == "V" and placement.dtype.itemsize in (1, 2):
+    if placement.dtype in (np.dtype("V1"), np.dtype("V2")) and not boxes.is_extension(placement.dtype):
         raise NotNumeric(
-            f"{name} holds {placement.dtype}: .npy does not record bfloat16 or float8. Open it as raw binary, "
-            f"with dtype=, shape={placement.shape} and offset={placement.offset}."
+            f"{name} holds {placement.dtype}: .npy does not record bfloat16 or float8. "
+            f"Open it as raw binary, with dtype=, shape={placement.shape} and offset={placement.offset}."
         )
     require_numeric(placement.dtype, name)
     checked_shape(placement.shape, placement.dtype.itemsize, name)
     return RawSource(file, placement, name)
 
 
+def _contents(file: File, whole: Placement) -> Contents:
+    return Contents(
+        {key: functools.partial(open_array, file, at, describe(file.path, key)) for key, at in fields(whole)}
+    )
+
+
 def read_contents(file: File, options: Options) -> Contents:
-    whole = parse_header(file.read, str(file.path))
-    with parsing(file.path):
-        return Contents(
-            {
-                key: functools.partial(open_array, file, placement, describe(file.path, key))
-                for key, placement in fields(whole)
-            }
-        )
+    return _contents(file, parse_header(file.read, str(file.path)))
+
+
+def read_headerless(file: File, dtype: Any, shape: Any, offset: int) -> Contents:
+    """Raw binary: the data of an .npy file in C order, with the header's facts given by the user."""
+    try:
+        dtype = np.dtype(dtype)
+    except (TypeError, ValueError) as error:
+        raise StorageError(f"dtype={dtype!r} is not a dtype. Give one such as 'float32' or '>i2'.") from error
+    if dtype.names is None:
+        require_numeric(dtype, str(file.path))
+    if not is_count(offset) or offset > file.size:
+        raise StorageError(f"offset={offset!r} must be from 0 to {file.size}, the size of {file.path}.")
+    lengths = [-1] if shape is None else list(shape) if np.iterable(shape) else [shape]
+    known = [n for n in lengths if n != -1]
+    if not all(map(is_count, known)) or len(known) < len(lengths) - 1:
+        raise StorageError(f"shape={shape!r} must be lengths, of which at most one is -1.")
+    if len(known) < len(lengths):
+        unit, available = boxes.count_bytes([int(n) for n in known], dtype), file.size - offset
+        if unit == 0 or available % unit:
+            raise StorageError(
+                f"The {available} bytes of {file.path} after offset {offset} are not a whole number of "
+                f"{unit}-byte items. Check dtype, shape and offset."
+            )
+        lengths[lengths.index(-1)] = available // unit
+    return _contents(
+        file, Placement.dense(int(offset), checked_shape(lengths, dtype.itemsize, str(file.path)), dtype)
+    )
 
 
 def can_name(dtype: np.dtype) -> bool:

@@ -12,6 +12,7 @@ import numpy as np
 from outsize.errors import StorageError
 from outsize.storage import boxes
 from outsize.storage.base import Sink, Source
+from outsize.storage.chunked import StreamSource
 from outsize.storage.contents import (
     MAX_JSON,
     Contents,
@@ -85,12 +86,40 @@ def _check_offsets(header: dict[str, Any], file: File, data_start: int) -> None:
 
 def _open_tensor(file: File, data_start: int, entry: dict[str, Any], name: str) -> Source:
     code, (low, high) = entry["dtype"], entry["data_offsets"]
+    if code == "F4":
+        shape = checked_shape(entry["shape"], 1, name)
+        if math.prod(shape) != 2 * (high - low):
+            raise damaged(name, f"shape {shape} of F4 does not take {high - low} bytes")
+        placement = Placement.dense(2 * (data_start + low), shape, np.dtype(ml_dtypes.float4_e2m1fn))
+        return StreamSource(file, placement, functools.partial(_read_nibbles, file), name)
     if code not in DTYPES:
         raise NotNumeric(f"{name} has the dtype {code[:80]}, which cannot be read. Store it in another.")
     shape = checked_shape(entry["shape"], DTYPES[code].itemsize, name)
     if math.prod(shape) * DTYPES[code].itemsize != high - low:
         raise damaged(name, f"shape {shape} of {code} does not take {high - low} bytes")
     return RawSource(file, Placement.dense(data_start + low, shape, DTYPES[code]), name)
+
+
+def _read_nibbles(file: File, first: int, count: int) -> np.ndarray:
+    """Half bytes of the file, the low half first, each in a byte of its own."""
+    pairs = np.frombuffer(file.read(first // 2, (first % 2 + count + 1) // 2), np.uint8)
+    return np.stack([pairs & 15, pairs >> 4], axis=1).ravel()[first % 2 :]
+
+
+def read_folder(folder: Path, options: Options) -> Contents | None:
+    """The checkpoint in a folder: by its index, or else all its safetensors files. None if it has neither."""
+    indexes, shards = sorted(folder.glob("*.safetensors.index*.json")), sorted(folder.glob("*.safetensors"))
+    if len(indexes) > 1:
+        raise StorageError(f"{folder} holds several checkpoints. Open one of {[p.name for p in indexes]}.")
+    if indexes:
+        return read_index(indexes[0], options)
+    parts = [read_contents(File.snapshot(resolve(shard)), options) for shard in shards]
+    if len(parts) < 2:
+        return parts[0] if parts else None
+    arrays = {key: opener for part in parts for key, opener in part.arrays.items()}
+    if len(arrays) < sum(len(part.arrays) for part in parts):
+        raise StorageError(f"The files in {folder} repeat a key. Open one of {[p.name for p in shards]}.")
+    return Contents(arrays)
 
 
 def read_index(index: Path, options: Options) -> Contents:

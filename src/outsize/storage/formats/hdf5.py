@@ -1,0 +1,284 @@
+"""HDF5 and NetCDF-4, through h5py.
+
+h5py lets one thread work at a time, so it is asked where the bytes are wherever that is enough: contiguous
+datasets are read and written as raw data, and deflated chunks are inflated here. No file stays open.
+"""
+
+import contextlib
+import functools
+import threading
+import zlib
+from collections.abc import Hashable, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from outsize.errors import StorageError
+from outsize.storage import boxes, cf, system
+from outsize.storage.base import Index, Sink, Source
+from outsize.storage.boxes import Shape
+from outsize.storage.chunked import ChunkedSource, Decoder, plan_cells
+from outsize.storage.contents import (
+    MAX_DEPTH,
+    MAX_MEMBERS,
+    Contents,
+    NotNumeric,
+    Options,
+    Spec,
+    check_path_keys,
+    damaged,
+    describe,
+    optional,
+    parsing,
+    require_numeric,
+    text_items,
+)
+from outsize.storage.files import File, resolve, sync_path, writing
+from outsize.storage.formats import npy
+from outsize.storage.raw import WRITE_BEHIND, Placement, RawSink, RawSource
+
+MAGIC = b"\x89HDF\r\n\x1a\n"
+can_name = npy.can_name
+
+_DEFLATE, _SHUFFLE, _FLETCHER32 = 1, 2, 3
+_SMALL_CHUNK = 16 * 1024  # below this, Python's time for each chunk outweighs inflating in parallel
+_BARE_DIMENSION = b"This is a netCDF dimension but not a netCDF variable"
+_RENAMED = "_nc4_non_coord_"  # NetCDF-4's prefix for a variable that shares its name with a dimension
+_writing = threading.Lock()
+
+
+def _h5py() -> Any:
+    return optional("h5py", "HDF5 or NetCDF-4")
+
+
+def has_signature(file: File) -> bool:
+    """The signature is at the start, or after a user block of 512 bytes times a power of two."""
+    return any(file.read(at, 8) == MAGIC for at in (0, *(2**k for k in range(9, file.size.bit_length()))))
+
+
+@contextlib.contextmanager
+def _opened(file: File, name: object) -> Iterator[Any]:
+    h5py = _h5py()
+    with file.opened(), parsing(name):
+        try:
+            root = h5py.File(file.path, "r", rdcc_nbytes=0)
+        except BlockingIOError as error:
+            raise StorageError(
+                f"{file.path} is locked by a program that writes it. Close it there."
+            ) from error
+        with root:
+            yield root
+
+
+def read_contents(file: File, options: Options) -> Contents:
+    with _opened(file, file.path) as root:
+        key = options.key or ""
+        direct = key and isinstance(root.get(key), _h5py().Dataset) and not _is_dimension(root[key])
+        paths = {key: key} if direct else dict(list_datasets(root, file.path))
+        metadata = text_items({name: _attribute(root, name) for name in root.attrs})
+
+    def open_member(key: str) -> Source:
+        with _opened(file, describe(file.path, key)) as root:
+            dataset = root[paths[key]]
+            linked = dataset.file != root
+            holder = File.snapshot(resolve(dataset.file.filename)) if linked else file
+            return open_dataset(holder, dataset, describe(file.path, key), options)
+
+    return Contents({key: functools.partial(open_member, key) for key in paths}, metadata)
+
+
+def _attribute(node: Any, name: str) -> Any:
+    with contextlib.suppress(OSError, TypeError):  # a type that NumPy lacks
+        return node.attrs.get(name)
+
+
+def _is_dimension(dataset: Any) -> bool:
+    label = _attribute(dataset, "NAME")
+    return isinstance(label, bytes) and label.startswith(_BARE_DIMENSION)
+
+
+def list_datasets(root: Any, name: object) -> Iterator[tuple[str, str]]:
+    """The key and the path of each dataset under a group. Links are followed, but not in circles."""
+    h5py, count = _h5py(), 0
+    pending: list[tuple[str, tuple[Any, ...]]] = [("", (root,))]
+    while pending:
+        prefix, lineage = pending.pop()
+        for member in lineage[-1]:
+            count += 1
+            if len(lineage) > MAX_DEPTH or count > MAX_MEMBERS:
+                raise damaged(name, f"it has over {MAX_MEMBERS} members or {MAX_DEPTH} levels of groups")
+            hard = isinstance(lineage[-1].get(member, getlink=True), h5py.HardLink)
+            node = lineage[-1][member] if hard else lineage[-1].get(member)  # other links may dangle
+            if isinstance(node, h5py.Dataset) and not _is_dimension(node):
+                yield prefix + member.removeprefix(_RENAMED), prefix + member
+            elif isinstance(node, h5py.Group) and node not in lineage:
+                pending.append((f"{prefix}{member}/", (*lineage, node)))
+
+
+def open_dataset(file: File, dataset: Any, name: str, options: Options) -> Source:
+    dtype = numeric_dtype(dataset, name)
+    # A type with unusual padding or precision shows in NumPy as the nearest usual one.
+    plain = dataset.id.get_type() == _h5py().h5t.py_create(dataset.dtype, logical=True)
+    offset = dataset.id.get_offset()
+    stored: Source
+    if plain and offset is not None and 0 < dataset.id.get_storage_size() == dataset.nbytes:
+        stored = RawSource(file, Placement.dense(offset, dataset.shape, dtype), name)
+    else:
+        stored = _Dataset(file, dataset, dtype, name, plain)
+    return decode(stored, dataset, options)
+
+
+def numeric_dtype(dataset: Any, name: str) -> np.dtype:
+    try:
+        dtype = dataset.dtype
+    except (TypeError, ValueError) as error:
+        raise NotNumeric(f"{name} has a type that NumPy lacks. Store it as numbers.") from error
+    require_numeric(dtype, name)
+    if dataset.shape is None:
+        raise NotNumeric(f"{name} has a null dataspace, and so no values. Open another dataset.")
+    return np.dtype(dtype.str)  # without the names of an enumeration
+
+
+def decode(stored: Source, dataset: Any, options: Options) -> Source:
+    if not options.decode:
+        return stored
+    return cf.decode(stored, {key: dataset.attrs[key] for key in cf.ATTRIBUTES if key in dataset.attrs})
+
+
+class _Dataset(ChunkedSource):
+    def __init__(self, file: File, dataset: Any, dtype: np.dtype, name: str, plain: bool) -> None:
+        super().__init__(dataset.shape, dtype, dataset.chunks, name)
+        self.file, self.path, self.inner_path = file, file.path, dataset.name
+        self.chunks, self.stored_dtype = dataset.chunks, dtype
+        properties = dataset.id.get_create_plist()
+        self.filters = [properties.get_filter(k)[0] for k in range(properties.get_nfilters())]
+        self.inflates = (
+            plain
+            and [code for code in self.filters if code != _FLETCHER32] in ([_DEFLATE], [_SHUFFLE, _DEFLATE])
+            and boxes.count_bytes(self.chunks, dtype) >= _SMALL_CHUNK
+        )
+        self.others = [File.snapshot(path) for path in _other_files(dataset, file.path, name)]
+
+    @contextlib.contextmanager
+    def decoding(self) -> Iterator[Decoder]:
+        with _opened(self.file, self.name) as root:
+            for code in self.filters:
+                if not _h5py().h5z.filter_avail(code):
+                    optional("hdf5plugin", f"{self.name}, with its HDF5 filter {code},")
+            yield functools.partial(self._decode, root[self.inner_path])
+        for other in self.others:
+            other.check()
+
+    def _decode(self, dataset: Any, start: Shape, size: Shape) -> np.ndarray:
+        if not self.inflates:
+            return np.asarray(dataset[boxes.slices(start, size)])
+        values = np.empty(size, self.stored_dtype)
+        for corner, place in boxes.cut(start, size, self.chunks):
+            inside = [first % chunk for first, chunk in zip(corner, self.chunks)]
+            planes = self._inflate(dataset, tuple(first - skip for first, skip in zip(corner, inside)))
+            part = values[place]
+            if planes is None:  # absent, unfiltered or corrupt: the library knows which
+                part[...] = dataset[boxes.slices(corner, part.shape)]
+            elif _SHUFFLE in self.filters:
+                for k, plane in enumerate(planes.reshape(len(planes), *self.chunks)):
+                    part[..., None].view(np.uint8)[..., k] = plane[boxes.slices(inside, part.shape)]
+            else:
+                part[...] = planes.view(part.dtype).reshape(self.chunks)[boxes.slices(inside, part.shape)]
+        return values
+
+    def _inflate(self, dataset: Any, origin: Shape) -> np.ndarray | None:
+        """The bytes of a chunk; if they are shuffled, with an axis in front for the bytes of a value."""
+        size, itemsize = boxes.count_bytes(self.chunks, self.dtype), self.dtype.itemsize
+        # Deflate has a checksum of its own, so Fletcher's is only stepped over.
+        before_deflate = self.filters[: self.filters.index(_DEFLATE)]
+        length = size + 4 * (_FLETCHER32 in before_deflate)
+        try:
+            skipped, data = dataset.id.read_direct_chunk(origin)
+            inflater = zlib.decompressobj()
+            inflated = np.frombuffer(inflater.decompress(data, length + 1), np.uint8)
+        except (OSError, RuntimeError, ValueError, MemoryError, zlib.error):
+            return None
+        if skipped or not inflater.eof or len(inflated) != length:
+            return None
+        if _SHUFFLE not in before_deflate:
+            return inflated[:size]
+        shuffled = length - length % itemsize if before_deflate[0] == _FLETCHER32 else size
+        return inflated[:shuffled].reshape(itemsize, -1)[:, : size // itemsize]
+
+    def check(self) -> None:
+        for file in (self.file, *self.others):
+            file.check()
+
+    def identity(self) -> Hashable:
+        return str(self.path), self.inner_path, *(file.stamp for file in (self.file, *self.others))
+
+
+def _other_files(dataset: Any, path: Path, name: str) -> list[Path]:
+    """The files that a virtual or external dataset takes its values from. HDF5 fills in for absent ones."""
+    found = {resolve(entry[0]) for entry in dataset.external or ()}
+    for entry in dataset.virtual_sources() if dataset.is_virtual else ():
+        given = Path(entry.file_name)
+        if entry.file_name != "." and "%b" not in entry.file_name:
+            places = [path.parent / given, path.parent / given.name, given]
+            if not any(map(Path.is_file, places)):
+                raise StorageError(
+                    f"{name} takes values from {given}, which is missing. Put it beside {path}."
+                )
+            found.add(resolve(next(filter(Path.is_file, places))))
+    return sorted(found)
+
+
+def create(path: Path, specs: dict[str, Spec], metadata: dict[str, str]) -> list[Sink]:
+    """All space is claimed now, because the library does not recover from a disk that fills up under it."""
+    h5py = _h5py()
+    check_path_keys(specs)
+    offsets = {}
+    with h5py.File(path, "x") as root:
+        root.attrs.update(metadata)
+        for key, spec in specs.items():
+            properties = h5py.h5p.create(h5py.h5p.DATASET_CREATE)
+            properties.set_alloc_time(h5py.h5d.ALLOC_TIME_EARLY)
+            chunks = spec.chunks if spec.shape and 0 not in spec.shape else None
+            dataset = root.create_dataset(
+                key, spec.shape, spec.dtype, chunks=chunks, dcpl=properties, fill_time="never"
+            )
+            offsets[key] = None if chunks else dataset.id.get_offset() or 0
+    file = File(path, path.stat().st_size)
+    with open(path, "r+b") as stream:
+        system.allocate(stream.fileno(), file.size)
+    return [
+        _ChunkedSink(file, key, specs[key])
+        if offset is None
+        else RawSink(file, Placement.dense(offset, specs[key].shape, specs[key].dtype))
+        for key, offset in offsets.items()
+    ]
+
+
+class _ChunkedSink(Sink):
+    shared = False
+
+    def __init__(self, file: File, key: str, spec: Spec) -> None:
+        self.file, self.key, self.shape, self.dtype = file, key, spec.shape, spec.dtype
+        self.cell, self.layout = plan_cells(spec.shape, spec.dtype, spec.chunks)
+        self._unsent = 0
+
+    def write(self, start: Index, block: np.ndarray) -> None:
+        block, path = np.asarray(block), self.file.path
+        # A cache of one cell makes the library write whole chunks, not each of their rows.
+        cache = boxes.count_bytes(self.cell, self.dtype)
+        with _writing, writing(path, self.file.size), _h5py().File(path, "r+", rdcc_nbytes=cache) as root:
+            dataset = root[self.key]
+            for corner, place in boxes.cut(start, block.shape, self.cell):
+                values = np.empty(block[place].shape, self.dtype)
+                boxes.narrow(block[place], values, f"A block for {path}")
+                dataset[boxes.slices(corner, values.shape)] = values
+            root.flush()
+            self._unsent += block.nbytes
+            if self._unsent >= WRITE_BEHIND:
+                self._unsent = 0
+                system.write_behind(root.id.get_vfd_handle())
+
+    def sync(self) -> None:
+        with writing(self.file.path, self.file.size):
+            sync_path(self.file.path)

@@ -1,0 +1,252 @@
+"""Reading Zarr: with TensorStore, and with zarr-python where that lacks a codec or a filter."""
+
+import contextlib
+import functools
+import importlib.util
+import itertools
+import json
+from collections import deque
+from collections.abc import Hashable, Iterator
+from typing import Any
+
+import numpy as np
+
+from outsize.errors import StorageError
+from outsize.storage import boxes, trees
+from outsize.storage.base import Index, Source
+from outsize.storage.boxes import Shape
+from outsize.storage.chunked import CELL, ChunkedSource, Decoder
+from outsize.storage.contents import (
+    MAX_DEPTH,
+    MAX_MEMBERS,
+    Contents,
+    NotNumeric,
+    Options,
+    checked_shape,
+    damaged,
+    optional,
+    parse_json,
+    parsing,
+    require_numeric,
+    text_items,
+)
+from outsize.storage.files import changed
+from outsize.storage.formats.zarr import stores
+from outsize.storage.formats.zarr.stores import DOCUMENTS, Folder, Remote, Store, brief, chunk_key, join
+
+_CHECKED_CHUNKS = 256  # by `check`; each read looks at its own
+
+
+class _Node:
+    """A group or an array, as its document describes it."""
+
+    def __init__(self, store: Store, key: str, text: bytes) -> None:
+        self.store, self.key, self.text = store, key, text
+        self.metadata = parse_json(text, store.child(key))
+        self.is_array = key == ".zarray" or self.metadata.get("node_type") == "array"
+        if key == "zarr.json" and self.metadata.get("node_type") not in ("array", "group"):
+            raise damaged(store.child(key), "it describes neither an array nor a group")
+
+    def attributes(self) -> dict[str, Any]:
+        if self.key != "zarr.json":
+            return parse_json(self.store.document(".zattrs") or "{}", self.store.child(".zattrs"))
+        attributes = self.metadata.get("attributes")
+        return attributes if isinstance(attributes, dict) else {}
+
+
+def _find(store: Store) -> _Node | None:
+    return next(
+        (_Node(store, key, text) for key in DOCUMENTS if (text := store.document(key)) is not None), None
+    )
+
+
+def _stays_inside(key: str) -> bool:
+    return key.isprintable() and not {"", ".", ".."} & set(key.split("/"))
+
+
+def read_contents(store: Store, options: Options) -> Contents | None:
+    """None if there is no Zarr document at the store's root."""
+    root = _find(store)
+    if root is None:
+        return None
+    metadata = text_items(root.attributes())
+    if root.is_array:
+        return Contents({None: functools.partial(_open_array, root, options)}, metadata)
+    key = options.key
+    wanted = _find(store.child(key)) if key and _stays_inside(key) else None
+    members = [(key, wanted)] if wanted and wanted.is_array else _list_arrays(root, metadata)
+    return Contents({key: functools.partial(_open_array, node, options) for key, node in members}, metadata)
+
+
+def _list_arrays(root: _Node, metadata: dict[str, str]) -> Iterator[tuple[Any, _Node]]:
+    store = root.store
+    pending = deque(store.folders() if isinstance(store, Folder) else _remote_keys(root, metadata))
+    for count in itertools.count():
+        if not pending:
+            return
+        key = pending.popleft()
+        if not _stays_inside(key):
+            raise damaged(store, f"the key {key!r} is not a path inside it")
+        if count > MAX_MEMBERS or key.count("/") >= MAX_DEPTH:
+            raise damaged(store, f"it has over {MAX_MEMBERS} members or {MAX_DEPTH} levels of groups")
+        child = store.child(key)
+        node = _find(child)
+        if node and node.is_array:
+            yield key, node
+        elif node and isinstance(child, Folder):
+            pending.extend(join(key, name) for name in child.folders())
+
+
+def _remote_keys(root: _Node, metadata: dict[str, str]) -> list[str]:
+    """The keys that may be arrays. A listing is the last resort, since it names every chunk."""
+    store, keys = root.store, list[str]()
+    assert isinstance(store, Remote)
+    if trees.STRUCTURE in metadata:
+        trees.unflatten(metadata[trees.STRUCTURE], keys.append, str(store))
+        return keys
+    with parsing(store):
+        if consolidated := root.metadata.get("consolidated_metadata"):
+            return sorted(consolidated["metadata"])
+        if text := store.document(".zmetadata"):
+            keys = list(parse_json(text, store.child(".zmetadata"))["metadata"])
+        elif store.is_http:
+            raise StorageError(
+                f"{store} is a group, and a web server cannot list one. Give a key, "
+                "or add consolidated metadata with zarr.consolidate_metadata."
+            )
+    parts = (key.rpartition("/") for key in keys or store.keys())
+    return sorted({folder for folder, _, name in parts if folder and name in DOCUMENTS})
+
+
+def _open_array(node: _Node, options: Options) -> Source:
+    name, metadata = str(node.store), node.metadata
+    with parsing(name):
+        v2 = node.key == ".zarray"
+        dtype = _numeric_dtype(metadata["dtype" if v2 else "data_type"], name)
+        if "pickle" in json.dumps([metadata.get(key) for key in ("codecs", "filters", "compressor")]).lower():
+            raise NotNumeric(
+                f"{name} is stored as pickles, which are never loaded. Store it with other codecs."
+            )
+        if not v2 and metadata["chunk_grid"]["name"] != "regular":
+            raise StorageError(f"{name} has an irregular chunk grid. Rewrite it with a regular one.")
+        shape = checked_shape(metadata["shape"], dtype.itemsize, name)
+        grid = metadata["chunks"] if v2 else metadata["chunk_grid"]["configuration"]["chunk_shape"]
+        grid = checked_shape(grid, dtype.itemsize, name)
+        if len(grid) != len(shape) or any(chunk == 0 < n for chunk, n in zip(grid, shape)):
+            raise damaged(name, f"chunks of {grid} do not suit its shape {shape}")
+        if not set(chunk_key(metadata, (0, 0))) <= set("c0./"):
+            raise damaged(name, "the separator in its chunks' names is neither '.' nor '/'")
+        return _Array(node, shape, dtype, tuple(max(chunk, 1) for chunk in grid), options)
+
+
+def _numeric_dtype(stored: Any, name: str) -> np.dtype:
+    try:
+        dtype = np.dtype(stored if isinstance(stored, str) else object)
+    except (TypeError, ValueError) as error:
+        raise NotNumeric(
+            f"{name} holds {stored[:80]}, which JAX cannot compute on. Store it as numbers."
+        ) from error
+    require_numeric(dtype, name)
+    return dtype
+
+
+def _indices(ranges: list[range]) -> Iterator[Shape]:
+    """Like `itertools.product`, which would first list ranges that may be enormous."""
+    if not ranges:
+        return iter([()])
+    return ((first, *rest) for first in ranges[0] for rest in _indices(ranges[1:]))
+
+
+class _Array(ChunkedSource):
+    def __init__(self, node: _Node, shape: Shape, dtype: np.dtype, grid: Shape, options: Options) -> None:
+        self.node, self.store, self.grid = node, node.store, grid  # the grid is of shards, if there are any
+        self.shape, self.dtype, self.name = shape, dtype, str(node.store)
+        self.fills = options.missing_chunks == "fill"
+        self.spec: str | None = json.dumps(
+            {
+                "driver": "zarr" if node.key == ".zarray" else "zarr3",
+                "kvstore": self.store.spec(),
+                "metadata": {k: v for k, v in node.metadata.items() if k != "attributes"},
+                "fill_missing_data_reads": self.fills,
+            }
+        )
+        try:
+            chunks = stores.open_array(self.spec, stores.shared_context()).chunk_layout.read_chunk.shape
+        except (ValueError, StorageError) as error:  # a codec that it lacks, or it is not installed
+            self.spec, chunks = None, grid
+            if isinstance(error, StorageError) and importlib.util.find_spec("zarr") is None:
+                raise
+            self._with_zarr_python({})
+        super().__init__(
+            shape, dtype, chunks, self.name, 4 * CELL if isinstance(self.store, Remote) else CELL
+        )
+
+        self.since = 0
+        if isinstance(self.store, Folder):
+            self.path = self.store.path
+            # A file server's clock may be ahead of ours. These files are the likeliest to be the newest.
+            last = chunk_key(node.metadata, [max(n - 1, 0) // chunk for n, chunk in zip(shape, grid)])
+            self.since = max(options.moment, self.store.last_change([".", node.key, last]))
+        self.version = self.store.version([node.key])
+
+    def _keys(self, start: Index, size: Index) -> Iterator[str]:
+        if 0 not in size:
+            ranges = [
+                range(i // chunk, (i + n - 1) // chunk + 1) for i, n, chunk in zip(start, size, self.grid)
+            ]
+            for index in _indices(ranges):
+                yield chunk_key(self.node.metadata, index)
+
+    def decoding(self) -> contextlib.AbstractContextManager[Decoder]:
+        return contextlib.nullcontext(self._decode)
+
+    def _decode(self, start: Shape, size: Shape) -> np.ndarray:
+        try:
+            return self._decode_fast(start, size) if self.spec else self._decode_any(start, size)
+        finally:  # a change also explains a failure better than its own message
+            self.store.check_unchanged(self._keys(start, size), self.since)
+
+    def _decode_fast(self, start: Shape, size: Shape) -> np.ndarray:
+        def begin(context: Any) -> Any:
+            return stores.open_array(self.spec, context)[boxes.slices(start, size)].read()
+
+        try:
+            return np.asarray(self.store.wait(begin, self.layout.workspace))
+        except (ValueError, OSError) as error:
+            if str(error).startswith("NOT_FOUND") and not self.fills:
+                raise self._absent(brief(error)) from error
+            raise StorageError(
+                f"A chunk of {self.name} is corrupt or out of reach: {brief(error)}. "
+                "Try again, or restore it."
+            ) from error
+
+    def _decode_any(self, start: Shape, size: Shape) -> np.ndarray:
+        chunks = {key: self.store.get(key) for key in self._keys(start, size)}
+        if absent := [key for key, data in chunks.items() if data is None and not self.fills]:
+            raise self._absent(absent[0])
+        with parsing(f"{self.name}, in or near the chunk {next(iter(chunks))},"):
+            return np.asarray(self._with_zarr_python(chunks)[boxes.slices(start, size)])
+
+    def _with_zarr_python(self, chunks: dict[str, bytes | None]) -> Any:
+        """The array with just these chunks. We fetch them, so that both libraries use one client."""
+        zarr = optional("zarr", f"{self.name}, with codecs that TensorStore lacks,")
+        wrap = importlib.import_module("zarr.buffer.cpu").Buffer.from_bytes
+        store = zarr.storage.MemoryStore(
+            {key: wrap(data) for key, data in chunks.items() if data is not None}
+        )
+        return zarr.Array.from_dict(zarr.storage.StorePath(store), json.loads(self.node.text))
+
+    def _absent(self, detail: str) -> StorageError:
+        return StorageError(
+            f"A chunk of {self.name} is missing ({detail}). Restore it, or open the array with "
+            "missing_chunks='fill' if absent chunks stand for the fill value."
+        )
+
+    def check(self) -> None:
+        if self.store.version([self.node.key]) != self.version:
+            raise changed(self.name, "changed" if self.store.document(self.node.key) else "deleted")
+        first = itertools.islice(self._keys([0] * len(self.shape), self.shape), _CHECKED_CHUNKS)
+        self.store.check_unchanged(first, self.since)
+
+    def identity(self) -> Hashable:
+        return self.name, self.version, self.store.version(self._keys([0] * len(self.shape), self.shape))

@@ -1,0 +1,103 @@
+"""Arrays and groups that are already open in another library."""
+
+import functools
+import os
+import sys
+from typing import Any
+
+import numpy as np
+
+from outsize.errors import StorageError
+from outsize.storage.base import Source
+from outsize.storage.chunked import IndexedSource
+from outsize.storage.contents import Contents, Options, describe, parsing, require_numeric
+from outsize.storage.files import File, resolve
+from outsize.storage.formats import hdf5
+from outsize.storage.formats.zarr import reader
+from outsize.storage.formats.zarr.stores import Folder
+from outsize.storage.memory import MemorySource
+
+
+def _is(value: object, module: str, name: str) -> bool:
+    """Whoever holds such an object has imported its library, so this never needs to."""
+    return isinstance(value, getattr(sys.modules.get(module), name, ()))
+
+
+def read_contents(value: Any, options: Options) -> Contents:
+    members: dict[Any, Any]
+    if _is(value, "h5py", "HLObject") and not value:
+        raise StorageError("The h5py object is closed. Keep its file open, or give the file's path.")
+    if _is(value, "h5py", "Group"):
+        members = {key: value[path] for key, path in hdf5.list_datasets(value, value.file.filename)}
+    elif _is(value, "zarr", "Group"):
+        members = {key: node for key, node in value.members(max_depth=None) if _is(node, "zarr", "Array")}
+    elif _is(value, "xarray", "Dataset"):
+        members = {str(key): value[key] for key in value.variables}
+    else:
+        members = {None: value}
+    return Contents({key: functools.partial(_open_array, node, options) for key, node in members.items()})
+
+
+def _open_array(value: Any, options: Options) -> Source:
+    if _is(value, "h5py", "Dataset"):
+        return _from_h5py(value, options)
+    if _is(value, "zarr", "Array"):
+        return _from_zarr(value, options)
+    if _is(value, "tensorstore", "TensorStore"):
+        _refuse_missing_chunks(options)
+        chunks = value.chunk_layout.read_chunk.shape
+        chunks = chunks if chunks and all(chunks) else None
+        array = value.translate_to[0] if value.ndim else value
+        return IndexedSource(array, value.dtype.numpy_dtype, chunks, "The TensorStore", None)
+    if _is(value, "xarray", "DataArray"):
+        return _from_xarray(value, options)
+    if isinstance(value, np.ndarray) and not isinstance(value, np.ma.MaskedArray):
+        require_numeric(value.dtype, "The NumPy array")
+        return MemorySource(value, "The NumPy array")
+    raise StorageError(
+        f"Cannot open a {type(value).__name__}. Give a path, a URL, a glob, a list of them, "
+        "or an array of h5py, Zarr, TensorStore or xarray."
+    )
+
+
+def _refuse_missing_chunks(options: Options) -> None:
+    if options.missing_chunks == "error":
+        raise StorageError(
+            "missing_chunks='error' cannot see inside this object. Give the store's path or URL."
+        )
+
+
+def _from_h5py(dataset: Any, options: Options) -> Source:
+    root, name = dataset.file, describe(dataset.file.filename, dataset.name)
+    with parsing(name):
+        if root.driver == "sec2" and dataset.name:
+            root.flush()
+            path = resolve(root.filename)
+            if path.exists() and os.path.samestat(path.stat(), os.fstat(root.id.get_vfd_handle())):
+                return hdf5.open_dataset(File.snapshot(path), dataset, name, options)
+        stored = IndexedSource(dataset, hdf5.numeric_dtype(dataset, name), dataset.chunks, name, None)
+        return hdf5.decode(stored, dataset, options)
+
+
+def _from_zarr(array: Any, options: Options) -> Source:
+    if _is(array.store, "zarr.storage", "LocalStore"):
+        contents = reader.read_contents(Folder(resolve(array.store.root / array.path)), options)
+        if contents and None in contents.arrays:
+            return contents.arrays[None]()
+        raise StorageError(f"{array.store_path} is no longer an array. Open it again.")
+    _refuse_missing_chunks(options)
+    return IndexedSource(array, array.dtype, array.chunks, str(array.store_path), None)
+
+
+def _from_xarray(array: Any, options: Options) -> Source:
+    """The values as xarray gives them: it has decoded them already, or was told not to."""
+    _refuse_missing_chunks(options)
+    origin, preferred = array.encoding.get("source"), array.encoding.get("preferred_chunks") or {}
+    file = File.snapshot(resolve(origin)) if isinstance(origin, str) and os.path.isfile(origin) else None
+    chunks = None
+    if array.chunks:  # Dask's
+        chunks = [max(1, *lengths) for lengths in array.chunks]
+    elif preferred and all(isinstance(preferred.get(dim), int) for dim in array.dims):
+        chunks = [preferred[dim] for dim in array.dims]
+    dtype = array.dtype if isinstance(array.dtype, np.dtype) else np.dtype(object)
+    return IndexedSource(array.variable, dtype, chunks, describe(origin or "The DataArray", array.name), file)
