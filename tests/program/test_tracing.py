@@ -175,6 +175,12 @@ def test_transformations_stack_and_compare_equal():
         times(jnp.sum, [2])
 
 
+def test_a_rule_that_traces_its_function_hits_the_cache():
+    traced = transformation(trace)
+    assert traced(jnp.sum)(X) is trace(jnp.sum, X)
+    assert traced(times(jnp.sum, 2))(X) is trace(times(jnp.sum, 2), X)
+
+
 def test_an_auxiliary_output_is_an_error_before_the_call_and_is_restored_on_a_hit():
     first, first_tree = flattened(predict)
     second, second_tree = flattened(predict)

@@ -11,7 +11,14 @@ from typing import Any
 from jax import api_util
 from jax.extend.core import DebugInfo
 
-from outsize.program.functions import ArgumentError, Step, can_key_a_cache, function_name, transformation
+from outsize.program.functions import (
+    ArgumentError,
+    Step,
+    Transformed,
+    can_key_a_cache,
+    function_name,
+    transformation,
+)
 
 Positions = tuple[int, ...]
 Names = tuple[str, ...]
@@ -60,6 +67,8 @@ def describe_call(
     f: Callable[..., Any], steps: Sequence[Step], args: Sequence[Any], kwargs: Mapping[str, Any]
 ) -> DebugInfo:
     """The source of ``f``, and a name for each leaf of a call through ``steps``, the outermost first."""
+    if isinstance(f, Transformed):
+        return describe_call(f.function, [*steps, *reversed(f.steps)], args, kwargs)
     namer = f
     for step in steps:
         if step.rule is _insert_static:

@@ -114,7 +114,11 @@ class Transformed:
         """JAX's form of this function, good for one call: a cache keeps the stores that the call fills."""
         f = self.function if can_key_a_cache(self.function) else functools.partial(self.function)
         wrapped = linear_util.wrap_init(f, debug_info=UNNAMED)
-        for step, auxiliary in zip(self.steps, self.auxiliaries):
+        for depth, (step, auxiliary) in enumerate(zip(self.steps, self.auxiliaries)):
+            if not any(self.auxiliaries[:depth]):
+                # The rule may trace what it wraps, and only a function that compares equal hits the cache.
+                inner = Transformed(f, self.steps[:depth], self.auxiliaries[:depth])
+                wrapped.f_transformed = inner if depth else f
             if auxiliary is None:
                 wrapped = _apply(wrapped, step)
             else:

@@ -126,7 +126,7 @@ _trace = linear_util.cache(_trace_anew, explain=explain_miss)
 
 
 def _name_bad_argument(function: Transformed, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
-    info = describe_call(function.function, function.steps[::-1], args, kwargs)
+    info = describe_call(function, (), args, kwargs)
     leaves = jax.tree.leaves((args, kwargs))
     for name, leaf in zip(info.safe_arg_names(len(leaves)), leaves):
         try:

@@ -1,0 +1,56 @@
+"""One pass over a named axis, a chunk at a time."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from outsize.named.reductions import Extreme, Sum
+from outsize.named.resources import Resources
+
+
+@dataclass(frozen=True)
+class Axis:
+    """A name, with its size and resources."""
+
+    name: str
+    size: Any
+    resources: Resources
+
+    @property
+    def is_looped(self) -> bool:
+        # A symbolic size cannot be cut into chunks of a static size.
+        return self.resources.chunks > 1 and isinstance(self.size, int) and self.size > 1
+
+
+def run_pass(
+    axis: Axis,
+    element: Callable[..., tuple[list[Any], list[Any]]],
+    arrays: Sequence[Any],
+    reductions: Sequence[tuple[Sum | Extreme, Any]],
+) -> tuple[list[Any], list[Any]]:
+    """Map ``element`` over the leading axis of ``arrays``; stack its first results and reduce its second.
+
+    ``reductions`` has the kind of each reduction and the type of its result. A shorter last chunk runs on
+    its own, since padding could reach a gradient as a NaN.
+    """
+    length = -(-axis.size // axis.resources.chunks)
+    count, rest = divmod(axis.size, length)
+
+    # Without the checkpoint, a gradient would keep the intermediate values of every chunk.
+    @jax.checkpoint
+    def step(states: list[Any], chunks: list[Any]) -> tuple[list[Any], list[Any]]:
+        stacked, terms = jax.vmap(element)(*[axis.resources.shard(chunk, 0) for chunk in chunks])
+        return [kind.add(state, x) for (kind, _), state, x in zip(reductions, states, terms)], stacked
+
+    states = [kind.start(aval) for kind, aval in reductions]
+    chunked = [lax.slice_in_dim(x, 0, count * length).reshape(count, length, *x.shape[1:]) for x in arrays]
+    states, stacked = lax.scan(step, states, [axis.resources.shard(x, 1) for x in chunked])
+    stacked = [x.reshape(count * length, *x.shape[2:]) for x in stacked]
+    if rest:
+        states, last = step(states, [lax.slice_in_dim(x, count * length, None) for x in arrays])
+        stacked = [jnp.concatenate(parts) for parts in zip(stacked, last)]
+    return stacked, [kind.finish(state, aval) for (kind, aval), state in zip(reductions, states)]
