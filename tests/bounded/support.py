@@ -1,9 +1,12 @@
 """Seeded inputs, and references that use NumPy alone."""
 
+import warnings
+
 import jax
+import jax.numpy as jnp
 import numpy as np
 
-from outsize.bounded import BoundedArray
+from outsize.bounded import BoundedArray, compress, dynamic
 
 ROWS = 7
 
@@ -55,3 +58,34 @@ def primitives_of(f, *args):
                 yield from names(inner)
 
     return set(names(jax.make_jaxpr(f)(*args)))
+
+
+def agree_with_numpy(program, reference, least=0, gradients=("outside", "inside")):
+    """Compare ``program(rows, w)`` on filtered rows with ``reference`` on trimmed ones, at every size."""
+
+    def filtered(mask, table, w):
+        return program(compress(mask, table), w)
+
+    def weighted(xp, result):
+        # Weights that differ, so that a gradient which reaches the wrong entry shows.
+        return (xp.sin(result).ravel() * (1 + xp.arange(result.size) % 3)).sum()
+
+    def loss(*args):
+        return weighted(jnp, filtered(*args))
+
+    derivatives = {"outside": jax.grad(dynamic(loss), (1, 2)), "inside": dynamic(jax.grad(loss, (1, 2)))}
+    run = jax.jit(lambda *args: (dynamic(filtered)(*args), [derivatives[key](*args) for key in gradients]))
+    for seed, mask in enumerate(masks(least)):
+        table, w = poisoned(mask, seed), 1.25
+        rows = table[mask].astype(np.float64)
+        value, found = run(mask, table, w)
+        with warnings.catch_warnings(action="ignore", category=RuntimeWarning):  # Means of nothing.
+            expected = np.asarray(reference(rows, w))
+            assert_close(value, expected)
+            if not gradients or not np.isfinite(expected).all():
+                continue
+            by_table = np.zeros(table.shape)
+            by_table[mask] = differences(lambda r, w=w: weighted(np, np.asarray(reference(r, w))), rows)
+            by_w = differences(lambda v, rows=rows: weighted(np, np.asarray(reference(rows, v))), w)
+        for gradient in found:
+            assert_close(gradient, (by_table, by_w), 2e-3)

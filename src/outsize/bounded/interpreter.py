@@ -5,7 +5,8 @@ import hashlib
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
 from typing import Any, NoReturn
 
 import jax
@@ -14,10 +15,11 @@ import numpy as np
 from jax.export import is_symbolic_dim
 from jax.extend.core import JaxprEqn, Var, jaxprs_in_params
 
+from outsize.bounded import symbols
 from outsize.bounded.checks import Complaint, Fault, SizeError
 from outsize.bounded.layout import Layout, Padded
-from outsize.bounded.primitives import is_dynamic
-from outsize.bounded.symbols import Dim, evaluate, extent, symbols_in
+from outsize.bounded.primitives import is_dynamic, own_dims
+from outsize.bounded.symbols import Dim, symbols_in
 from outsize.bounded.tracing import Sizes
 from outsize.errors import UnsupportedError
 from outsize.program import compat
@@ -28,6 +30,27 @@ from outsize.program.primitives import ELEMENTWISE
 _INDEX_ARITHMETIC = ELEMENTWISE | {"broadcast_in_dim", "concatenate", "reshape", "squeeze", "stack"}
 
 
+@dataclass(frozen=True)
+class Postponed:
+    """A result that needs a size not yet defined.
+
+    Differentiation hoists what has no varying operand, such as ``ones(n)``, out of a scan, although
+    ``n`` may vary. It is evaluated where the body uses it.
+    """
+
+    eqn: JaxprEqn
+    operands: list[Any]
+    index: int
+
+
+@dataclass(frozen=True)
+class PerStep:
+    """A stacked result of a scan whose rows differ in size. Only another scan can read it."""
+
+    rows: Padded  # Every leaf has a leading axis of steps.
+    symbol: str
+
+
 class Padding(Interpreter):
     """Rules take every operand as a `Padded`, and see only equations that involve a dynamic size."""
 
@@ -35,12 +58,13 @@ class Padding(Interpreter):
         self.sizes = sizes
         self.fault = Fault()
         self.complaints: list[Complaint] = []
-        self.calls: tuple[str, ...] = ()  # The names of the jitted functions being evaluated.
+        self._stack: tuple[JaxprEqn, ...] = ()  # The equations being evaluated, innermost first.
         self.consumers: dict[Var, list[JaxprEqn]] = {}
         self.bounds: dict[str, int] = {}
         # By printed dimension, the layout for a new array of that size: that of the first one.
         self.homes: dict[str, Layout] = {}
         self.definitions: dict[str, tuple[Any, JaxprEqn]] = {}  # The selector and equation of each symbol.
+        self.per_step: dict[str, tuple[Layout, Layout]] = {}  # A scan's steps, and a size's stacked layouts.
         self._array_sizes: dict[Dim, tuple[Dim, ...]] = {}
         self._numbers: dict[int, tuple[Any, int]] = {}
         self._computations: dict[Any, int] = {}
@@ -50,7 +74,15 @@ class Padding(Interpreter):
         inner = copy.copy(self)
         inner.fault, inner.homes, inner.bounds = fault, dict(self.homes), dict(self.bounds)
         inner.definitions, inner._numbers = dict(self.definitions), dict(self._numbers)
+        inner.per_step = dict(self.per_step)
         return inner
+
+    def detached(self) -> "Padding":
+        """An interpreter that knows the same sizes, but holds no value of the current trace."""
+        other = Padding(self.sizes)
+        other.bounds, other._array_sizes, other._stack = dict(self.bounds), self._array_sizes, self._stack
+        other.definitions = {name: (None, eqn) for name, (_, eqn) in self.definitions.items()}
+        return other
 
     def run(self, jaxpr: Any, *args: Any) -> list[Any]:
         """Evaluate a jaxpr; arguments and results of dynamic size are `Padded`."""
@@ -62,30 +94,70 @@ class Padding(Interpreter):
         self.consumers.update(consumers)
         return super().run(jaxpr, *(arg.plain() if isinstance(arg, Padded) else arg for arg in args))
 
+    def evaluate(self, jaxpr: Any, *args: Any) -> list[Padded]:
+        """Like `run`, for results that are needed now."""
+        return [Padded.of(self.resolve(result)) for result in self.run(jaxpr, *args)]
+
     def apply(self, eqn: JaxprEqn, operands: list[Any]) -> list[Any]:
         """The results of one equation."""
+        outer, self._stack = self._stack, (eqn, *self._stack)
+        results = self._apply(eqn, operands)
+        self._stack = outer
+        return results
+
+    def _apply(self, eqn: JaxprEqn, operands: list[Any]) -> list[Any]:
         name = eqn.primitive.name
         if name == "jit" or (name in compat.CALL_BODIES and name not in self.rules and is_dynamic(eqn)):
-            outer, self.calls = self.calls, (*self.calls, eqn.params.get("name", name))
-            results = self.run(eqn.params[compat.CALL_BODIES[name]], *operands)
-            self.calls = outer
-            return results
+            return self.run(eqn.params[compat.CALL_BODIES[name]], *operands)
+        if name == "scan" and (is_dynamic(eqn) or any(isinstance(x, Postponed) for x in operands)):
+            # It alone takes operands that are Postponed or PerStep.
+            return [self._adopt(each) for each in self.rules[name](self, eqn, *operands)]
+        if self._must_wait(eqn, operands):
+            return [Postponed(eqn, operands, index) for index in range(len(eqn.outvars))]
+        operands = [self.resolve(x) for x in operands]
         if not is_dynamic(eqn):
             results = _apply_static(eqn, operands)
         elif name in self.rules:
-            results = [
-                self._adopt(Padded.of(each)) for each in super().apply(eqn, list(map(Padded.of, operands)))
-            ]
+            padded = self.rules[name](self, eqn, *map(Padded.of, operands))
+            results = [self._adopt(each) for each in (padded if isinstance(padded, list) else [padded])]
         else:
             self.refuse(eqn)
         self._number(eqn, operands, results)
         return results
 
+    def _must_wait(self, eqn: JaxprEqn, operands: list[Any]) -> bool:
+        def is_blocked(eqn: JaxprEqn, operands: list[Any]) -> bool:
+            return any(name not in self.homes for name in symbols_in(own_dims(eqn))) or any(
+                is_blocked(x.eqn, x.operands) for x in operands if isinstance(x, Postponed)
+            )
+
+        return _is_plain(eqn) and is_blocked(eqn, operands)
+
+    def resolve(self, value: Any) -> Any:
+        """An array or a `Padded`; an error for a value that has a meaning only within a loop."""
+        if isinstance(value, PerStep):
+            self._refuse_outside(value.symbol)
+        if not isinstance(value, Postponed):
+            return value
+        operands = [self.resolve(x) for x in value.operands]
+        for name in symbols_in(own_dims(value.eqn)):
+            self._home(name)
+        return self.apply(value.eqn, operands)[value.index]
+
+    @property
+    def line(self) -> str:
+        """The user's line that led to the current equation, which has none if it is deep in JAX."""
+        return next(filter(None, map(source_line, self._stack)), "an unknown line")
+
+    def is_within(self, names: Collection[str]) -> bool:
+        """Whether a jitted function with one of these names is being evaluated."""
+        return any(call.params.get("name") in names for call in self._stack)
+
     def refuse(self, eqn: JaxprEqn, reason: str = "has no rule for an axis of dynamic size") -> NoReturn:
         """Raise for an equation that cannot be rewritten."""
         types = ", ".join(atom.aval.str_short() for atom in eqn.invars)
         raise UnsupportedError(
-            f"{eqn.primitive.name}({types}) at {source_line(eqn)} {reason}. Apply it before filtering, "
+            f"{eqn.primitive.name}({types}) at {self.line} {reason}. Apply it before filtering, "
             "or return the array from oz.dynamic and go on with its to_array()."
         )
 
@@ -97,7 +169,7 @@ class Padding(Interpreter):
 
     def value(self, dim: Dim, dtype: Any = int) -> Any:
         """The value of an expression in sizes, which may be negative."""
-        return evaluate(dim, {name: self._home(name).count.astype(dtype) for name in symbols_in(dim)})
+        return symbols.evaluate(dim, {name: self._home(name).count.astype(dtype) for name in symbols_in(dim)})
 
     def count(self, dim: Dim, dtype: Any = int) -> Any:
         """The value of ``dim`` as it appears in shapes.
@@ -111,14 +183,14 @@ class Padding(Interpreter):
 
     def extent(self, dim: Dim) -> tuple[int, int]:
         """Limits below and above the value of ``dim``."""
-        return extent(dim, {name: self.bounds[str(self._home(name).dim)] for name in symbols_in(dim)})
+        return symbols.extent(dim, {name: self.bounds[str(self._home(name).dim)] for name in symbols_in(dim)})
 
     def packed(self, dim: Dim) -> Layout:
         """The packed layout for a dimension."""
         if not is_symbolic_dim(dim):
             return Layout.static(dim)
         least, most = self.extent(dim)
-        count = self.value(dim)
+        count = self.count(dim)
         return Layout.packed(dim, max(most, 0), jnp.maximum(count, 0) if least < 0 else count)
 
     def layouts(self, shape: Sequence[Dim]) -> tuple[Layout, ...]:
@@ -127,14 +199,19 @@ class Padding(Interpreter):
 
     def _home(self, name: str) -> Layout:
         if name not in self.homes:
-            raise UnsupportedError(
-                f"The size that comes from {self.sizes.origins.get(name, 'another call')} is used outside "
-                "the loop body or function that made it. Reduce the array to a static shape there. To "
-                "differentiate such a loop, apply jax.grad outside oz.dynamic."
-            )
+            self._refuse_outside(name)
         return self.homes[name]
 
-    def _adopt(self, result: Padded) -> Any:
+    def _refuse_outside(self, name: str) -> NoReturn:
+        raise UnsupportedError(
+            f"The size from {self.sizes.origins.get(name, 'another call')} differs at each step of a loop, "
+            "but is used outside it. Reduce the array to a static shape inside the loop; or loop over a "
+            "function wrapped in oz.dynamic, from outside any other."
+        )
+
+    def _adopt(self, result: Any) -> Any:
+        if not isinstance(result, Padded):
+            return result
         dynamic = [result.layouts[axis] for axis in result.dynamic_axes]
         for layout in dynamic:
             self.homes.setdefault(str(layout.dim), layout)
@@ -165,11 +242,7 @@ class Padding(Interpreter):
 
     def _number(self, eqn: JaxprEqn, operands: list[Any], results: list[Any]) -> None:
         """Give results that are computed alike the same number, so that ``x > 0`` twice is one mask."""
-        if (
-            eqn.effects
-            or eqn.primitive.name == "rng_uniform"
-            or any(True for _ in jaxprs_in_params(eqn.params))
-        ):
+        if not _is_plain(eqn):
             return
         key = eqn.primitive, tuple(eqn.params.items()), tuple(map(self._identify, operands))
         for index, result in enumerate(results):
@@ -177,9 +250,14 @@ class Padding(Interpreter):
             self._numbers.setdefault(id(result), (result, number))
 
 
+def _is_plain(eqn: JaxprEqn) -> bool:
+    """Whether an equation is a function of its operands, with no body and no effect."""
+    return not (eqn.effects or eqn.primitive.name == "rng_uniform" or list(jaxprs_in_params(eqn.params)))
+
+
 def _apply_static(eqn: JaxprEqn, operands: list[Any]) -> list[Any]:
     if eqn.primitive.name in _INDEX_ARITHMETIC and not any(isinstance(x, jax.core.Tracer) for x in operands):
-        aval = eqn.outvars[0].aval
+        aval: Any = eqn.outvars[0].aval
         if aval.size <= 8 and (aval.dtype == bool or jnp.issubdtype(aval.dtype, jnp.integer)):
             with jax.ensure_compile_time_eval():
                 return bind(eqn, operands)

@@ -107,22 +107,22 @@ def as_array(x: Any, name: str = "a BoundedArray") -> jax.Array:
         if np.ndim(count):
             raise SizeError(f"{name} is a batch in which each example has its own size: use jax.vmap.")
         selector = jnp.asarray(count).astype(int)
-        size = sizes.define(count, selector, data.shape[axis], argument=f"axis {axis} of {name}")
+        source = count if isinstance(count, jax.Array) else selector
+        size = sizes.define(source, selector, data.shape[axis], argument=f"axis {axis} of {name}")
         data = compress_p.bind(data, selector, axis=axis, size=size)
     return data
 
 
 def _as_mask(mask: Any) -> jax.Array:
-    return as_array(mask).astype(bool)
+    # JAX would keep a reference to a NumPy array, which may be changed before the program runs.
+    return as_array(mask.astype(bool) if isinstance(mask, np.ndarray) else mask).astype(bool)
 
 
 def _select(
     caller: str, mask: Any, selector: jax.Array, arrays: list[jax.Array], axis: int
 ) -> list[jax.Array]:
-    if not isinstance(mask, jax.Array | BoundedArray):
-        mask = _concrete(caller, mask).astype(bool)
     if sizes := Sizes.active():
-        size = sizes.define(mask, selector, selector.size)
+        size = sizes.define(selector if isinstance(mask, list | tuple) else mask, selector, selector.size)
         return [compress_p.bind(x, selector, axis=axis, size=size) for x in arrays]
     indices = np.flatnonzero(_concrete(caller, mask))
     return [jnp.take(x, indices, axis) for x in arrays]
@@ -137,7 +137,8 @@ def _size(caller: str, n: Any, bound: int) -> Dim:
     if not is_symbolic_dim(n) and (np.ndim(n) or not jnp.issubdtype(jnp.result_type(n), jnp.integer)):
         raise SizeError(f"oz.{caller} needs an integer scalar for n, not {n!r}.")
     if sizes and is_symbolic_dim(n):
-        sizes.define(object(), jnp.asarray(n), bound)  # Only to check the bound.
+        value = jnp.asarray(n)
+        sizes.define(value, value, bound)  # Only to check the bound.
         return n
     if sizes and isinstance(n, jax.Array):
         return sizes.define(n, n.astype(int), bound)

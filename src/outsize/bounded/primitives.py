@@ -12,7 +12,7 @@ from jax.export import is_symbolic_dim
 from jax.extend.core import JaxprEqn, Primitive, jaxprs_in_params
 from jax.interpreters import ad, batching, mlir
 
-from outsize.bounded.symbols import Dim
+from outsize.bounded.symbols import Dim, shape_of
 from outsize.errors import UnsupportedError
 
 # define_size(selector) gives the symbol `size` its value. Parameters: size, bound, origin, and
@@ -91,7 +91,7 @@ def with_nested(eqn: JaxprEqn) -> Iterator[JaxprEqn]:
 
 def own_dims(eqn: JaxprEqn) -> list[Dim]:
     """The symbolic dimensions in the types and parameters of one equation."""
-    shapes = [getattr(atom.aval, "shape", ()) for atom in (*eqn.invars, *eqn.outvars)]
+    shapes = [shape_of(atom) for atom in (*eqn.invars, *eqn.outvars)]
     params = [value for value in eqn.params.values() if not isinstance(value, dict)]
     return [dim for dim in jax.tree.leaves((shapes, params)) if is_symbolic_dim(dim)]
 

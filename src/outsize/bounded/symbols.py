@@ -15,6 +15,11 @@ Range = tuple[int, int]
 Algebra = Mapping[str, Callable[..., Any]]
 
 
+def shape_of(atom: Any) -> tuple[Dim, ...]:
+    """The shape of a variable of a jaxpr; none for a token."""
+    return getattr(atom.aval, "shape", ())
+
+
 def symbols_in(text: object) -> list[str]:
     """The sizes that a dimension, a shape or a message mentions, in order."""
     return list(dict.fromkeys(re.findall(r"\bsize\d+\b", str(text))))

@@ -1,12 +1,13 @@
 """Tracing with symbolic sizes: naming them, and explaining what JAX cannot decide about them."""
 
 import bisect
+import contextlib
 import dis
 import itertools
 import operator
 import re
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+import weakref
+from collections.abc import Callable, Hashable, Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass
 from pathlib import Path
@@ -54,24 +55,24 @@ class Sizes:
     def __init__(self) -> None:
         self.aliases: dict[str, str] = {}
         self.minimums: dict[str, Minimum] = {}
-        self._contexts = ExitStack()
+        self._contexts = contextlib.ExitStack()
         self._start_again()
 
     def _start_again(self) -> None:
         self.scope = SymbolicScope([f"{name} >= {least.count}" for name, least in self.minimums.items()])
         self.origins: dict[str, str] = {}
         self.bounds: dict[str, int] = {}
-        self._interned: dict[int | bytes, tuple[Any, str]] = {}
+        self._interned: dict[Hashable, str] = {}
 
     @staticmethod
     def active() -> "Sizes | None":
         """Those of the function that `dynamic` is tracing, if there is one."""
         return _active.get()
 
-    @contextmanager
+    @contextlib.contextmanager
     def activate(self) -> Iterator[None]:
         """Let the operations called within define sizes here."""
-        with ExitStack() as contexts:
+        with contextlib.ExitStack() as contexts:
             contexts.callback(setattr, self, "_contexts", self._contexts)
             contexts.callback(_active.reset, _active.set(self))
             self._contexts = contexts
@@ -84,14 +85,8 @@ class Sizes:
     def define(self, source: Any, selector: Any, bound: Dim, argument: str | None = None) -> Dim:
         """The number of entries that ``selector`` keeps: one symbol for each ``source`` object."""
         origin = argument or source_info_util.summarize(source_info_util.current())
-        is_mutable = isinstance(source, np.ndarray) and source.dtype == bool
-        # A NumPy mask may have been changed since it was last seen, so it goes by its contents.
-        key = repr(source.shape).encode() + source.tobytes() if is_mutable else id(source)
-        if key not in self._interned:
-            name = f"size{len(self.origins) + 1}"
-            self.origins[name] = origin
-            self._interned[key] = source, name  # Held, so that its id is not reused.
-        name = self._interned[key][1]
+        name = self._name(source)
+        self.origins.setdefault(name, origin)
         while name in self.aliases:
             name = self.aliases[name]
         bound = max(0, extent(bound, self.bounds)[1])
@@ -100,6 +95,14 @@ class Sizes:
         define_size_p.bind(selector, size=size, bound=bound, origin=origin, from_argument=bool(argument))
         self._next_epoch()
         return size
+
+    def _name(self, source: Any) -> str:
+        fresh = f"size{len(self.origins) + 1}"
+        if isinstance(source, np.ndarray):  # It may have been changed since it was last seen.
+            return self._interned.setdefault((source.shape, source.astype(bool).tobytes()), fresh)
+        if id(source) not in self._interned:
+            weakref.finalize(source, self._interned.pop, id(source), None)
+        return self._interned.setdefault(id(source), fresh)
 
     def trace(self, f: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Program:
         """Trace ``f`` with as few assumptions as JAX needs."""
@@ -115,7 +118,7 @@ class Sizes:
                     raise
             self._start_again()
 
-    @contextmanager
+    @contextlib.contextmanager
     def explained(self) -> Iterator[None]:
         """For tracing more of the program later, when it is too late to start again."""
         try:
@@ -167,17 +170,17 @@ class Sizes:
         return True
 
     def _explain(self, error: Exception) -> None:
+        if isinstance(error, jax.errors.NonConcreteBooleanIndexError):
+            raise UnsupportedError(
+                f"JAX cannot trace x[mask], at {_culprit(error)[0]}. Write oz.compress(mask, x) in its place."
+            ) from error
         names = self._mentioned(error)
         if isinstance(error, OutsizeError) or not (names or "_DimExpr" in str(error)):
             return
         reason = re.split(r"\n(?:Using symbolic scope|This error arises)", str(error))[0]
         legend = "".join(f"\n  {name} comes from {self.origins[name]}" for name in names or self.origins)
         where = _culprit(error)[0]
-        if (
-            names
-            and re.search("shape|type|dimension|size", reason)
-            and type(error) in (TypeError, ValueError)
-        ):
+        if names and re.search(r"shape|type", reason) and type(error) in (TypeError, ValueError):
             raise SizeError(f"Sizes do not agree at {where}: {reason}{legend}\n{SAME_MASK_ADVICE}") from error
         raise UnsupportedError(
             f"The code at {where} needs to know a size that depends on the data: {reason}{legend}\n"
@@ -188,7 +191,7 @@ class Sizes:
 
 def _culprit(error: Exception) -> tuple[str, bool]:
     """The innermost line of the user's code in a traceback, and whether it was comparing."""
-    libraries = [Path(file).parent for file in (jax.__file__, __file__)]
+    libraries = [Path(jax.__file__).parent, Path(__file__).parents[1], Path(contextlib.__file__)]
     line, comparing = "an unknown line", False
     step = error.__traceback__
     while step:

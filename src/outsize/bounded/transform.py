@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import jax
@@ -23,8 +24,8 @@ def dynamic(f: Callable[..., Any]) -> Callable[..., Any]:
     """Let the sizes of arrays inside ``f`` depend on the data.
 
     `compress`, `nonzero`, `unique`, `iota` and `broadcast` make such arrays, and ordinary ``jax.numpy``
-    code works on them. They leave and enter as `BoundedArray`s. As under ``jax.jit``, the arguments are
-    traced, and ``f`` is compiled once for each set of shapes, whatever the sizes turn out to be.
+    code works on them. They leave and enter as `BoundedArray`s. Arrays and numbers among the arguments
+    are traced, and ``f`` is compiled once for each set of shapes, whatever the sizes turn out to be.
 
     >>> import jax, jax.numpy as jnp, outsize as oz
     >>> mean_log = oz.dynamic(lambda x: jnp.log(oz.compress(x > 0, x)).mean())
@@ -34,11 +35,8 @@ def dynamic(f: Callable[..., Any]) -> Callable[..., Any]:
 
     @functools.wraps(f)
     def symbolic(*args: Any, **kwargs: Any) -> Any:
-        def enter(path: Any, x: Any) -> Any:
-            return as_array(x, f"argument {keystr(path[1:])}") if isinstance(x, BoundedArray) else x
-
         args, kwargs = jax.tree.map_with_path(
-            enter, (args, kwargs), is_leaf=lambda x: isinstance(x, BoundedArray)
+            _enter, (args, kwargs), is_leaf=lambda x: isinstance(x, BoundedArray | _Static)
         )
         return f(*args, **kwargs)
 
@@ -48,13 +46,14 @@ def dynamic(f: Callable[..., Any]) -> Callable[..., Any]:
         sizes = Sizes()
         program = sizes.trace(symbolic, *args, **kwargs)
         padding = Padding(sizes)
-        results = map(_leave, padding.run(program.jaxpr, *jax.tree.leaves((args, kwargs))))
+        results = map(_leave, padding.evaluate(program.jaxpr, *jax.tree.leaves((args, kwargs))))
         return jax.tree.unflatten(program.out_tree, results), Verdict(
             padding.fault, tuple(padding.complaints)
         )
 
     @functools.wraps(f)
     def call(*args: Any, **kwargs: Any) -> Any:
+        args, kwargs = jax.tree.map(lambda x: _Static(x) if isinstance(x, str | bool) else x, (args, kwargs))
         if (outer := Sizes.active()) and _shares_sizes(outer, symbolic, args, kwargs):
             return symbolic(*args, **kwargs)
         results, verdict = rewritten(*args, **kwargs)
@@ -64,9 +63,21 @@ def dynamic(f: Callable[..., Any]) -> Callable[..., Any]:
     return call
 
 
-def _leave(result: Any) -> Any:
-    if not isinstance(result, Padded):
-        return result
+@jax.tree_util.register_static
+@dataclass(frozen=True)
+class _Static:
+    value: str | bool
+
+
+def _enter(path: Any, x: Any) -> Any:
+    if isinstance(x, BoundedArray):
+        return as_array(x, f"argument {keystr(path[1:])}")
+    return x.value if isinstance(x, _Static) else x
+
+
+def _leave(result: Padded) -> Any:
+    if not result.dynamic_axes:
+        return result.data
     result = result.compacted().masked()
     return BoundedArray(result.data, [layout.count for layout in result.layouts])
 

@@ -9,18 +9,20 @@ from jax import lax
 from jax.extend.core import JaxprEqn, Var
 
 from outsize.bounded.checks import Fault
-from outsize.bounded.interpreter import Padding
+from outsize.bounded.interpreter import Padding, PerStep, Postponed
 from outsize.bounded.layout import Layout, Padded, common
-from outsize.bounded.primitives import define_size_p
+from outsize.bounded.primitives import define_size_p, equations, own_dims
 from outsize.bounded.rules.selection import introduce
+from outsize.bounded.symbols import shape_of, symbols_in
 from outsize.program import compat
+from outsize.program.tracing import trace
 
 Layouts = Sequence[tuple[Layout, ...]]
 
 
-def data_in(layouts: Layouts, values: Sequence[Any]) -> list[Any]:
+def data_in(layouts: Layouts, values: Sequence[Padded]) -> list[Any]:
     """The padded data of each value, in the given layouts."""
-    return [Padded.of(value).arranged(each).data for each, value in zip(layouts, values, strict=True)]
+    return [value.arranged(each).data for each, value in zip(layouts, values, strict=True)]
 
 
 def with_layouts(layouts: Layouts, data: Sequence[Any]) -> list[Padded]:
@@ -43,11 +45,11 @@ def _definitions(jaxpr: Any, operands: Sequence[Any]) -> Iterator[tuple[JaxprEqn
             yield from _definitions(eqn.params[compat.CALL_BODIES[eqn.primitive.name]], inputs)
 
 
-def _hoist(padding: Padding, jaxpr: Any, operands: Sequence[Padded]) -> None:
+def _hoist(padding: Padding, jaxpr: Any, operands: Sequence[Any]) -> None:
     """Define out here the sizes whose masks are from out here, so that they outlive the body."""
     for eqn, selector in _definitions(jaxpr, operands):
-        if selector is not None:
-            introduce(padding, eqn, selector.plain())
+        if selector is not None and not isinstance(selector, Postponed):
+            introduce(padding, eqn, Padded.of(selector).plain())
 
 
 @Padding.rule("cond")
@@ -72,7 +74,7 @@ def _cond(padding: Padding, eqn: JaxprEqn, index: Padded, *operands: Padded) -> 
     outer_homes = dict(padding.homes)
 
     def layouts(scope: Padding) -> Layouts:
-        shapes = (var.aval.shape for var in eqn.outvars)
+        shapes = (shape_of(var) for var in eqn.outvars)
         return [tuple(outer_homes.get(str(dim)) or scope.packed(dim) for dim in shape) for shape in shapes]
 
     def rewritten(branch: Any, own: list[JaxprEqn]) -> Any:
@@ -80,7 +82,7 @@ def _cond(padding: Padding, eqn: JaxprEqn, index: Padded, *operands: Padded) -> 
             inner = padding.nested(padding.fault)
             absent = set(new) - {str(each.params["size"]) for each in own}
             receive(inner, dict.fromkeys(absent, jnp.zeros((), int)))
-            results = inner.run(branch, *operands)
+            results = inner.evaluate(branch, *operands)
             return (
                 data_in(layouts(inner), results),
                 {name: inner.homes[name].count for name in new},
@@ -104,66 +106,106 @@ def _cond(padding: Padding, eqn: JaxprEqn, index: Padded, *operands: Padded) -> 
 def _while(padding: Padding, eqn: JaxprEqn, *operands: Padded) -> list[Padded]:
     first, second = eqn.params["cond_nconsts"], eqn.params["cond_nconsts"] + eqn.params["body_nconsts"]
     test_constants, body_constants, initial = operands[:first], operands[first:second], operands[second:]
-    layouts = [x.layouts for x in initial]
+    # Under an inner vmap the test has leading axes, which every carried value shares.
+    lanes = padding.layouts(eqn.params["cond_jaxpr"].out_avals[0].shape)
+    layouts = [lanes + x.layouts[len(lanes) :] for x in initial]
 
     def tested(data: list[Any], fault: Fault) -> tuple[Any, list[Any], Fault]:
         inner = padding.nested(fault)
-        (again,) = inner.run(eqn.params["cond_jaxpr"], *test_constants, *with_layouts(layouts, data))
+        (again,) = inner.evaluate(eqn.params["cond_jaxpr"], *test_constants, *with_layouts(layouts, data))
         # After a fault the values mean nothing, and might never end the loop.
-        return jnp.logical_and(again, inner.fault.number == 0), data, inner.fault
+        return (
+            jnp.logical_and(again.arranged(lanes).masked().data, inner.fault.number == 0),
+            data,
+            inner.fault,
+        )
 
     def step(state: tuple[Any, list[Any], Fault]) -> tuple[Any, list[Any], Fault]:
-        _, data, fault = state
+        again, old, fault = state
         inner = padding.nested(fault)
-        results = inner.run(eqn.params["body_jaxpr"], *body_constants, *with_layouts(layouts, data))
-        return tested(data_in(layouts, results), inner.fault)
+        new = data_in(
+            layouts, inner.evaluate(eqn.params["body_jaxpr"], *body_constants, *with_layouts(layouts, old))
+        )
+        if lanes:
+            running = [lax.broadcast_in_dim(again, x.shape, range(len(lanes))) for x in old]
+            new = list(map(lax.select, running, new, old))
+        return tested(new, inner.fault)
 
-    if eqn.params["cond_jaxpr"].out_avals[0].shape:
-        padding.refuse(eqn, "runs a different number of times for each example of a vmap inside oz.dynamic")
-    start = tested([x.data for x in initial], padding.fault)
-    _, data, padding.fault = lax.while_loop(lambda state: state[0], step, start)
+    start = tested(data_in(layouts, initial), padding.fault)
+    _, data, padding.fault = lax.while_loop(lambda state: state[0].any(), step, start)
     return with_layouts(layouts, data)
 
 
+def _sizes_by_step(padding: Padding, body: Any) -> dict[str, tuple[Layout, Layout]]:
+    """The sizes that a body takes from the steps of an earlier scan, as the scan of a gradient does."""
+    used = symbols_in([[aval.shape for aval in body.in_avals], *map(own_dims, equations(body))])
+    own = {str(each.params["size"]) for each, _ in _definitions(body, ())}
+    return {name: padding.per_step[name] for name in used if name in padding.per_step and name not in own}
+
+
 @Padding.rule("scan")
-def _scan(padding: Padding, eqn: JaxprEqn, *operands: Padded) -> list[Padded]:
+def _scan(padding: Padding, eqn: JaxprEqn, *operands: Any) -> list[Any]:
     body, (constant_count, carried) = eqn.params["jaxpr"], compat.scan_counts(eqn.params)
     constants, rest = operands[:constant_count], operands[constant_count:]
-    initial, scanned = rest[:carried], rest[carried:]
     _hoist(padding, body, constants)
-    steps = common([x.layouts[0] for x in scanned] or padding.layouts([eqn.params["length"]]))
-    carry_layouts, row_layouts = [x.layouts for x in initial], [x.layouts[1:] for x in scanned]
-    outputs = body.out_avals[carried:]
-    output_layouts = [padding.layouts(aval.shape) for aval in outputs]
+    earlier = _sizes_by_step(padding, body)
+    initial = [Padded.of(padding.resolve(x)) for x in rest[:carried]]
+    scanned = [
+        x if isinstance(x, PerStep) and x.symbol in earlier else Padded.of(padding.resolve(x))
+        for x in rest[carried:]
+    ]
+    leading = [x.layouts[0] for x in scanned if isinstance(x, Padded)]
+    steps = common(
+        [each for each, _ in earlier.values()] or leading or padding.layouts([eqn.params["length"]])
+    )
+    if steps.dim != eqn.params["length"] or any(each != steps for each, _ in earlier.values()):
+        padding.refuse(eqn, "uses a size that differs at each step of another loop")
 
-    def work(state: tuple[list[Any], Fault], rows: list[Any]) -> Any:
+    # Layouts that hold at every step stay out of the loop's operands. The others travel with their rows.
+    carry_layouts = [x.layouts for x in initial]
+    row_layouts = [None if isinstance(x, PerStep) else x.layouts[1:] for x in scanned]
+    shapes = [aval.shape for aval in body.out_avals[carried:]]
+    varying = [[name for name in symbols_in(shape) if name not in padding.homes] for shape in shapes]
+    output_layouts = [None if names else padding.layouts(shape) for shape, names in zip(shapes, varying)]
+
+    def work(state: tuple[list[Any], Fault], rows: list[Any], homes: dict[str, Layout]) -> Any:
         carry, fault = state
         inner = padding.nested(fault)
-        results = inner.run(
-            body, *constants, *with_layouts(carry_layouts, carry), *with_layouts(row_layouts, rows)
-        )
-        return (data_in(carry_layouts, results[:carried]), inner.fault), data_in(
-            output_layouts, results[carried:]
-        )
+        inner.homes.update(homes)
+        rows = [row if each is None else Padded(row, each) for row, each in zip(rows, row_layouts)]
+        results = inner.evaluate(body, *constants, *with_layouts(carry_layouts, carry), *rows)
+        outputs = [
+            x if each is None else x.arranged(each).data for x, each in zip(results[carried:], output_layouts)
+        ]
+        made = {name: inner.homes[name] for name in inner.definitions if name not in padding.homes}
+        padding.bounds.update(inner.bounds)
+        return (data_in(carry_layouts, results[:carried]), inner.fault), (outputs, made)
 
-    def skip(state: Any, _: Any) -> Any:
-        return state, [Padded.zeros(each, aval.dtype).data for each, aval in zip(output_layouts, outputs)]
+    def step(state: Any, inputs: Any) -> Any:
+        valid, *rows = inputs
+        if valid is None:
+            return work(state, *rows)
+        program = trace(work, state, *rows)
+        _, blank = program.out_tree.unflatten(jnp.zeros(a.shape, a.dtype) for a in program.jaxpr.out_avals)
+        return lax.cond(valid, program, lambda state, *_: (state, blank), state, *rows)
 
-    def step(state: Any, inputs: tuple[Any, list[Any]]) -> Any:
-        valid, rows = inputs
-        return work(state, rows) if valid is None else lax.cond(valid, work, skip, state, rows)
-
-    (carry, padding.fault), stacked = lax.scan(
+    (carry, padding.fault), (stacked, made) = lax.scan(
         step,
-        ([x.data for x in initial], padding.fault),
-        (steps.valid() if steps.is_dynamic else None, [x.moved(0, steps).data for x in scanned]),
+        ([x.data for x in initial], jax.tree.map(jnp.asarray, padding.fault)),
+        (
+            steps.valid() if steps.is_dynamic else None,
+            [x.rows if isinstance(x, PerStep) else x.moved(0, steps).data for x in scanned],
+            {name: layouts for name, (_, layouts) in earlier.items()},
+        ),
         length=steps.slots,
         reverse=eqn.params["reverse"],
         unroll=1 if steps.is_dynamic else eqn.params["unroll"],
     )
-    return with_layouts(carry_layouts, carry) + with_layouts(
-        [(steps, *each) for each in output_layouts], stacked
-    )
+    padding.per_step.update({name: (steps, layouts) for name, layouts in made.items()})
+    return with_layouts(carry_layouts, carry) + [
+        PerStep(rows, names[0]) if each is None else Padded(rows, (steps, *each))
+        for rows, each, names in zip(stacked, output_layouts, varying)
+    ]
 
 
 @Padding.rule("remat2")
@@ -172,8 +214,8 @@ def _remat(padding: Padding, eqn: JaxprEqn, *operands: Padded) -> list[Any]:
     _hoist(padding, body, operands)
     inner = padding.nested(padding.fault)
 
-    def run() -> tuple[list[Any], dict[str, Layout], Fault]:
-        results = inner.run(body, *operands)
+    def run() -> tuple[list[Padded], dict[str, Layout], Fault]:
+        results = inner.evaluate(body, *operands)
         return (
             results,
             {dim: home for dim, home in inner.homes.items() if dim not in padding.homes},
@@ -189,8 +231,3 @@ def _remat(padding: Padding, eqn: JaxprEqn, *operands: Padded) -> list[Any]:
     for name, (_, definition) in inner.definitions.items():
         padding.definitions.setdefault(name, (None, definition))
     return results
-
-
-@Padding.rule("optimization_barrier")
-def _optimization_barrier(padding: Padding, eqn: JaxprEqn, *operands: Padded) -> list[Padded]:
-    return with_layouts([x.layouts for x in operands], lax.optimization_barrier([x.data for x in operands]))

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import JaxprEqn
 
-from outsize.bounded.checks import Fault, Verdict
+from outsize.bounded.checks import Verdict
 from outsize.bounded.interpreter import Padding
 from outsize.bounded.layout import Layout, Padded
 from outsize.bounded.rules.control import data_in
@@ -37,7 +37,7 @@ class _CustomCall:
     """One call of such a function, as a map from its inexact operands to its inexact results."""
 
     def __init__(self, padding: Padding, eqn: JaxprEqn) -> None:
-        self.padding, self.eqn = padding, eqn
+        self.padding, self.eqn = padding.detached(), eqn
         self.inputs, self.outputs = _inexact(eqn.invars, eqn.params["num_consts"]), _inexact(eqn.outvars)
 
     def function(self, operands: list[Any]) -> tuple[Callable[[list[Any]], list[Any]], list[Any]]:
@@ -50,12 +50,12 @@ class _CustomCall:
         return call, [operands[i] for i in self.inputs]
 
     def rewrite(self, f: Callable[..., Any], homes: dict[str, Layout], *args: list[Padded]) -> list[Any]:
-        """Apply ``f`` to padded arrays. JAX may ask long after the trace that the interpreter's values are from."""
-        inner = self.padding.nested(Fault())
-        inner.homes, inner.complaints = dict(homes), []
+        """Apply ``f`` to padded arrays. JAX may ask for this long after the call was traced."""
+        inner = self.padding.detached()
+        inner.homes = dict(homes)
         with inner.sizes.explained():
             program = trace(f, *([_shape_of(x) for x in arg] for arg in args))
-        results = inner.run(program.jaxpr, *(x for arg in args for x in arg))
+        results = inner.evaluate(program.jaxpr, *(x for arg in args for x in arg))
         Verdict(inner.fault, tuple(inner.complaints)).enforce()
         return results
 
@@ -115,13 +115,13 @@ def _identity(results: list[Padded], operands: list[Padded], homes: dict[str, La
 
 @Padding.rule("custom_jvp_call", "custom_vjp_call")
 def _custom_call(padding: Padding, eqn: JaxprEqn, *operands: Padded) -> list[Any]:
-    call = _CustomCall(padding, eqn)
     stopped = _replaced(
         operands,
         places := _inexact(eqn.invars),
         (Padded(lax.stop_gradient(operands[i].data), operands[i].layouts) for i in places),
     )
-    results = list(map(Padded.of, padding.run(eqn.params["call_jaxpr"], *stopped)))
+    results = padding.evaluate(eqn.params["call_jaxpr"], *stopped)
+    call = _CustomCall(padding, eqn)
     inexact = [results[i] for i in call.outputs]
     attach = call.with_jvp() if eqn.primitive.name == "custom_jvp_call" else call.with_vjp()
     data = attach(inexact, list(operands), padding.homes)

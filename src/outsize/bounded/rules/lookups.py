@@ -14,7 +14,7 @@ from jax.lax import GatherScatterMode as Mode
 from outsize.bounded.interpreter import Padding
 from outsize.bounded.layout import Layout, Padded, slots_of
 from outsize.bounded.rules.slices import check_in_range, clamped, in_quantile, known, window
-from outsize.bounded.symbols import Dim
+from outsize.bounded.symbols import Dim, shape_of
 from outsize.program.interpreter import bind
 
 
@@ -96,7 +96,7 @@ def _as_slices(padding: Padding, eqn: JaxprEqn, x: Padded, indices: Any) -> Padd
         start = known(vector[indexed.index(axis)]) if axis in indexed else 0
         if not x.layouts[axis].is_dynamic:
             start = clamped(start, padding.packed(dim).count, x.layouts[axis])
-        x = window(padding, eqn, x, axis, start, dim)
+        x = window(padding, x, axis, start, dim)
     return Padded(
         lax.squeeze(x.data, points), tuple(each for axis, each in enumerate(x.layouts) if axis not in points)
     )
@@ -107,7 +107,7 @@ def _gather(padding: Padding, eqn: JaxprEqn, x: Padded, indices: Padded) -> Padd
     mode = eqn.params["mode"]
     if len(indices.layouts) == 1 and mode == Mode.PROMISE_IN_BOUNDS:
         return _as_slices(padding, eqn, x, indices.data)
-    lookup = _lookup(padding, eqn, x, indices, eqn.outvars[0].aval.shape)
+    lookup = _lookup(padding, eqn, x, indices, shape_of(eqn.outvars[0]))
     window_dims, points, _, x_batch, _ = lookup.numbers
     source, widths = lookup.operand.data, (lookup.slab[dim].slots for dim in window_dims)
     sizes = [1 if axis in (*points, *x_batch) else next(widths) for axis in range(source.ndim)]
@@ -125,13 +125,13 @@ def _gather(padding: Padding, eqn: JaxprEqn, x: Padded, indices: Padded) -> Padd
         for axis in set(lookup.in_range).intersection(x.dynamic_axes):
             layout, size = x.layouts[axis], eqn.params["slice_sizes"][axis]
             ok = layout.count >= padding.value(size) if mode == Mode.CLIP else lookup.in_range[axis]
-            check_in_range(padding, eqn, jnp.all(ok | ~lookup.valid), layout)
+            check_in_range(padding, jnp.all(ok | ~lookup.valid), layout)
     return Padded(data, lookup.slab).gated()
 
 
 @Padding.rule("scatter", "scatter-add", "scatter-sub", "scatter-mul", "scatter-min", "scatter-max")
 def _scatter(padding: Padding, eqn: JaxprEqn, x: Padded, indices: Padded, updates: Padded) -> Padded:
-    lookup = _lookup(padding, eqn, x, indices, eqn.invars[2].aval.shape)
+    lookup = _lookup(padding, eqn, x, indices, shape_of(eqn.invars[2]))
     target = lookup.operand
     if 0 in target.data.shape:
         return target

@@ -13,6 +13,7 @@ from jax.extend.core import JaxprEqn
 from outsize.bounded.interpreter import Padding
 from outsize.bounded.layout import Layout, Padded, common
 from outsize.bounded.rules.slotwise import aligned, batched
+from outsize.bounded.symbols import shape_of
 from outsize.program.interpreter import bind, source_line
 
 
@@ -44,7 +45,7 @@ def _check_not_empty(padding: Padding, eqn: JaxprEqn, x: Padded) -> None:
     for axis in set(eqn.params["axes"]).intersection(x.dynamic_axes):
         padding.check(
             x.layouts[axis].count > 0,
-            f"{eqn.primitive.name} at {source_line(eqn)} was given an empty selection, for which it has no "
+            f"{eqn.primitive.name} at {padding.line} was given an empty selection, for which it has no "
             "answer. Give max or min an initial= value, or test the size with lax.cond.",
         )
 
@@ -69,7 +70,7 @@ def _reduce(padding: Padding, eqn: JaxprEqn, x: Padded) -> Padded:
 @Padding.rule("reduce")
 def _custom_reduce(padding: Padding, eqn: JaxprEqn, *operands: Padded) -> list[Padded]:
     axes, half = eqn.params["dimensions"], len(operands) // 2
-    arrays, layouts = aligned(operands[:half], eqn.invars[0].aval.shape)
+    arrays, layouts = aligned(operands[:half], shape_of(eqn.invars[0]))
     identities = [x.data for x in operands[half:]]
     inputs = [x.masked(identity, axes).data for x, identity in zip(arrays, identities)]
     return [Padded(data, _without(layouts, axes)) for data in bind(eqn, inputs + identities)]
@@ -99,7 +100,7 @@ def _cumulative(padding: Padding, eqn: JaxprEqn, x: Padded) -> Padded:
 @Padding.rule("sort")
 def _sort(padding: Padding, eqn: JaxprEqn, *operands: Padded) -> list[Padded]:
     axis = eqn.params["dimension"]
-    arrays, layouts = aligned(operands, eqn.invars[0].aval.shape)
+    arrays, layouts = aligned(operands, shape_of(eqn.invars[0]))
     inputs = [x.data for x in arrays]
     if not layouts[axis].is_dynamic:
         return [Padded(data, layouts) for data in bind(eqn, inputs)]
@@ -115,7 +116,7 @@ def _top_k(padding: Padding, eqn: JaxprEqn, x: Padded) -> list[Padded]:
     if not source.is_dynamic and not is_symbolic_dim(k):
         return batched(padding, eqn, x)
     best = padding.packed(k)
-    message = f"top_k at {source_line(eqn)} asks for more entries than the {{size}} that there are."
+    message = f"top_k at {padding.line} asks for more entries than the {{size}} that there are."
     padding.check(best.count <= source.count, message, source.count)
     # Packed, the padding loses every tie.
     x = x.moved(axis, Layout.packed(source.dim, max(source.slots, best.slots), source.count))
@@ -159,7 +160,7 @@ def _convolution(padding: Padding, eqn: JaxprEqn, lhs: Padded, rhs: Padded) -> P
     (data,) = bind(eqn, [lhs.data, rhs.data])
     layouts = [
         Layout.packed(dim, slots, padding.packed(dim).count)
-        for dim, slots in zip(eqn.outvars[0].aval.shape, data.shape)
+        for dim, slots in zip(shape_of(eqn.outvars[0]), data.shape)
     ]
     layouts[out_spec[0]] = lhs.layouts[lhs_spec[0]] if not is_grouped[1] else layouts[out_spec[0]]
     return Padded(data, tuple(layouts)).gated()

@@ -11,7 +11,6 @@ from outsize.bounded.interpreter import Padding
 from outsize.bounded.layout import Layout, Padded
 from outsize.bounded.primitives import compress_p, define_size_p, expand_p
 from outsize.bounded.tracing import SAME_MASK_ADVICE
-from outsize.program.interpreter import source_line
 
 _X64_ADVICE = "Set jax_enable_x64 to count that far."
 
@@ -55,7 +54,7 @@ def _define_size(padding: Padding, eqn: JaxprEqn, operand: Padded) -> list[Any]:
 
     first_selector, first = padding.definitions[name]
     if first_selector is None or not padding.same(first_selector, selector):
-        message = f"Arrays of different sizes are combined: one is from {first.params['origin']}, one from {origin}."
+        message = f"The size from {first.params['origin']} is combined with another, from {origin}."
         if not (first.params["from_argument"] and eqn.params["from_argument"]):
             raise SizeError(f"{message} {SAME_MASK_ADVICE}")
         padding.check(selector == home.count, f"{message} The second is {{size}}.", selector)
@@ -98,6 +97,9 @@ def _dim_as_value(padding: Padding, eqn: JaxprEqn) -> Any:
         ]
         if dtypes and all(jnp.issubdtype(dtype, jnp.inexact) for dtype in dtypes):
             return estimate
-        message = f"The size used at {source_line(eqn)} is too large for an int32. {_X64_ADVICE}"
+        message = f"The size used at {padding.line} is too large for an int32. {_X64_ADVICE}"
         padding.check(estimate < 0.999 * _largest_int(), message)
+    if padding.is_within({"cov"}):
+        # It divides by n - 1, and tests for emptiness in Python. NumPy answers NaN, not 0 / -1.
+        return jnp.maximum(padding.count(dim), 0)
     return padding.count(dim)

@@ -13,8 +13,8 @@ from outsize.bounded.interpreter import Padding
 from outsize.bounded.layout import Layout, Padded, common, slots_of
 from outsize.bounded.rules.slices import window
 from outsize.bounded.rules.slotwise import aligned
-from outsize.bounded.symbols import Dim
-from outsize.program.interpreter import bind, source_line
+from outsize.bounded.symbols import Dim, shape_of
+from outsize.program.interpreter import bind
 
 
 def _dims(layouts: Sequence[Layout]) -> list[Dim]:
@@ -38,7 +38,7 @@ def _iota(padding: Padding, eqn: JaxprEqn) -> Padded:
 
 @Padding.rule("empty")
 def _empty(padding: Padding, eqn: JaxprEqn) -> Padded:
-    aval = eqn.outvars[0].aval
+    aval: Any = eqn.outvars[0].aval
     return Padded.zeros(padding.layouts(aval.shape), aval.dtype)
 
 
@@ -81,7 +81,8 @@ def _reshape(padding: Padding, eqn: JaxprEqn, x: Padded) -> Padded:
     if eqn.params["dimensions"] is not None:
         x = _permuted(x, eqn.params["dimensions"])
     old, new = [layout for layout in x.layouts if layout.dim != 1], [dim for dim in shape if dim != 1]
-    sources, targets = [], []
+    sources: list[Layout] = []
+    targets: list[tuple[Layout, ...]] = []
     for old_axes, new_axes in _groups(_dims(old), new):
         source, dims = Layout.merged(old[old_axes]), new[new_axes]
         sources.append(source)
@@ -120,7 +121,7 @@ def _concatenate(padding: Padding, eqn: JaxprEqn, *operands: Padded) -> Padded:
     if any(padding.extent(part.dim)[0] < 0 for part in parts):
         padding.check(
             joined.count == padding.packed(joined.dim).count,
-            f"The concatenation at {source_line(eqn)} takes a slice of an empty selection, whose size JAX "
+            f"The concatenation at {padding.line} takes a slice of an empty selection, whose size JAX "
             "worked out as if it were not empty. Test the size with lax.cond first.",
         )
     result = arrays[0].with_axis(axis, joined, bind(eqn, [x.data for x in arrays])[0])
@@ -130,19 +131,19 @@ def _concatenate(padding: Padding, eqn: JaxprEqn, *operands: Padded) -> Padded:
 
 @Padding.rule("split")
 def _split(padding: Padding, eqn: JaxprEqn, x: Padded) -> list[Padded]:
-    axis, dims = eqn.params["axis"], [var.aval.shape[eqn.params["axis"]] for var in eqn.outvars]
+    axis, dims = eqn.params["axis"], [shape_of(var)[eqn.params["axis"]] for var in eqn.outvars]
     whole = x.layouts[axis]
     if whole.kind == "joined" and _dims(whole.parts) == dims:
         pieces = lax.split(x.data, slots_of(whole.parts), axis)
         return [x.with_axis(axis, part, data) for part, data in zip(whole.parts, pieces)]
     starts = itertools.accumulate(dims, initial=0)
-    return [window(padding, eqn, x, axis, padding.value(start), dim) for start, dim in zip(starts, dims)]
+    return [window(padding, x, axis, padding.value(start), dim) for start, dim in zip(starts, dims)]
 
 
 @Padding.rule("stack")
 def _stack(padding: Padding, eqn: JaxprEqn, *operands: Padded) -> Padded:
     axis = eqn.params["axis"]
-    arrays, layouts = aligned(operands, eqn.invars[0].aval.shape)
+    arrays, layouts = aligned(operands, shape_of(eqn.invars[0]))
     data = jnp.stack([x.data for x in arrays], axis)
     return Padded(data, (*layouts[:axis], Layout.static(len(arrays)), *layouts[axis:]))
 

@@ -11,8 +11,7 @@ from jax.extend.core import JaxprEqn
 from outsize.bounded.checks import IndexRangeError
 from outsize.bounded.interpreter import Padding
 from outsize.bounded.layout import Layout, Padded, resize, slots_of
-from outsize.bounded.symbols import Dim
-from outsize.program.interpreter import source_line
+from outsize.bounded.symbols import Dim, shape_of
 
 # These index their sorted operand even if it is empty, where NumPy answers NaN.
 _QUANTILES = frozenset(
@@ -22,14 +21,12 @@ _QUANTILES = frozenset(
 
 def in_quantile(padding: Padding) -> bool:
     """Whether an index out of range should give NaN, and not an error."""
-    return not _QUANTILES.isdisjoint(padding.calls)
+    return padding.is_within(_QUANTILES)
 
 
-def check_in_range(padding: Padding, eqn: JaxprEqn, ok: Any, layout: Layout) -> None:
+def check_in_range(padding: Padding, ok: Any, layout: Layout) -> None:
     """Fail at run time unless ``ok``, as NumPy does for a bad index."""
-    message = (
-        f"An index or slice at {source_line(eqn)} is out of range for an axis whose true size is {{size}}."
-    )
+    message = f"An index or slice at {padding.line} is out of range for an axis whose true size is {{size}}."
     padding.check(ok, f"{message} Test the size with lax.cond first.", layout.count, IndexRangeError)
 
 
@@ -45,9 +42,7 @@ def clamped(start: Any, size: Any, layout: Layout) -> Any:
     return jnp.maximum(0, jnp.minimum(start, layout.count - size))
 
 
-def window(
-    padding: Padding, eqn: JaxprEqn, x: Padded, axis: int, start: Any, dim: Dim, step: int = 1
-) -> Padded:
+def window(padding: Padding, x: Padded, axis: int, start: Any, dim: Dim, step: int = 1) -> Padded:
     """``dim`` entries of an axis from position ``start``, all of which must exist."""
     source = x.layouts[axis]
     if dim == source.dim:
@@ -63,18 +58,18 @@ def window(
         result = x.picked(axis, target, start + step * jnp.arange(target.slots))
     if in_quantile(padding) and jnp.issubdtype(x.dtype, jnp.inexact):
         return Padded(jnp.where(fits, result.data, jnp.nan), result.layouts)
-    check_in_range(padding, eqn, fits, source)
+    check_in_range(padding, fits, source)
     return result
 
 
 @Padding.rule("slice")
 def _slice(padding: Padding, eqn: JaxprEqn, x: Padded) -> Padded:
-    shape = eqn.outvars[0].aval.shape
+    shape = shape_of(eqn.outvars[0])
     steps = eqn.params["strides"] or [1] * len(shape)
     for axis, (start, dim, step) in enumerate(zip(eqn.params["start_indices"], shape, steps)):
         if is_symbolic_dim(step):
             padding.refuse(eqn, "has a step of dynamic size")
-        x = window(padding, eqn, x, axis, padding.value(start), dim, step)
+        x = window(padding, x, axis, padding.value(start), dim, step)
     return x
 
 
@@ -85,7 +80,7 @@ def _dynamic_slice(padding: Padding, eqn: JaxprEqn, x: Padded, *starts: Padded) 
         # One entry is how x[i] arrives, which must not pass for its neighbour.
         if dim != 1 or not source.is_dynamic:
             start = clamped(start, padding.packed(dim).count, source)
-        x = window(padding, eqn, x, axis, start, dim)
+        x = window(padding, x, axis, start, dim)
     return x
 
 
@@ -111,14 +106,14 @@ def _dynamic_update_slice(
     starts = []
     for index, whole, part in zip(indices, x.layouts, update.layouts):
         if whole.dim != part.dim and (whole.is_dynamic or part.is_dynamic):
-            check_in_range(padding, eqn, part.count <= whole.count, whole)
+            check_in_range(padding, part.count <= whole.count, whole)
         starts.append(None if whole.dim == part.dim else clamped(known(index.data), part.count, whole))
     return _placed(update, x.layouts, starts, [1] * len(starts), x.data)
 
 
 @Padding.rule("pad")
 def _pad(padding: Padding, eqn: JaxprEqn, x: Padded, fill: Padded) -> Padded:
-    config, shape = eqn.params["padding_config"], eqn.outvars[0].aval.shape
+    config, shape = eqn.params["padding_config"], shape_of(eqn.outvars[0])
     moving = [
         widths != (0, 0, 0) and (own.is_dynamic or any(map(is_symbolic_dim, widths)))
         for own, widths in zip(x.layouts, map(tuple, config))
@@ -134,7 +129,7 @@ def _pad(padding: Padding, eqn: JaxprEqn, x: Padded, fill: Padded) -> Padded:
     for own, (_, _, interior) in zip(x.layouts, config):
         if own.is_dynamic and (interior != 0 or padding.extent(own.dim)[0] < 0):
             # JAX worked out the size of the result as if no selection were empty.
-            check_in_range(padding, eqn, padding.value(own.dim) >= int(interior != 0), own)
+            check_in_range(padding, padding.value(own.dim) >= int(interior != 0), own)
     layouts = tuple(
         padding.packed(dim) if moves else own for moves, dim, own in zip(moving, shape, x.layouts)
     )

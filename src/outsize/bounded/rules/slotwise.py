@@ -10,6 +10,7 @@ from jax.extend.core import JaxprEqn
 
 from outsize.bounded.interpreter import Padding
 from outsize.bounded.layout import Layout, Padded, common, is_differentiable, slots_of
+from outsize.bounded.symbols import shape_of
 from outsize.program.interpreter import bind
 from outsize.program.primitives import ELEMENTWISE
 
@@ -35,10 +36,14 @@ def aligned(operands: Sequence[Padded], shape: Sequence[Any]) -> tuple[list[Padd
 
 
 @Padding.rule(*ELEMENTWISE, "random_seed", "random_fold_in", "random_clone")
-def _elementwise(padding: Padding, eqn: JaxprEqn, *operands: Padded) -> Any:
-    inputs, layouts = aligned(operands, eqn.outvars[0].aval.shape)
-    results = [Padded(data, layouts) for data in bind(eqn, [x.data for x in inputs])]
-    return results if eqn.primitive.multiple_results else results[0]
+def _elementwise(padding: Padding, eqn: JaxprEqn, *operands: Padded) -> list[Padded]:
+    inputs, layouts = aligned(operands, shape_of(eqn.outvars[0]))
+    return [Padded(data, layouts) for data in bind(eqn, [x.data for x in inputs])]
+
+
+@Padding.rule("optimization_barrier", "device_put")
+def _identities(padding: Padding, eqn: JaxprEqn, *operands: Padded) -> list[Padded]:
+    return [Padded(data, x.layouts) for data, x in zip(bind(eqn, [x.data for x in operands]), operands)]
 
 
 def _windowed_axes(params: Mapping[str, Any], rank: int) -> Iterable[int]:
@@ -69,7 +74,7 @@ _MIXED_AXES: dict[str, Callable[[Mapping[str, Any], int], Iterable[int]]] = {
 
 
 @Padding.rule(*_MIXED_AXES)
-def batched(padding: Padding, eqn: JaxprEqn, *operands: Padded) -> Any:
+def batched(padding: Padding, eqn: JaxprEqn, *operands: Padded) -> list[Padded]:
     """Apply a primitive for which every dynamic axis is a batch axis."""
     first = operands[0]
     mixed = _MIXED_AXES[eqn.primitive.name](eqn.params, len(first.layouts))
@@ -81,13 +86,12 @@ def batched(padding: Padding, eqn: JaxprEqn, *operands: Padded) -> Any:
             first.layouts[i] if is_symbolic_dim(dim) else Layout.static(dim) for i, dim in enumerate(shape)
         )
 
-    inputs = [x.arranged(layouts(atom.aval.shape)).masked().data for x, atom in zip(operands, eqn.invars)]
-    results = [Padded(data, layouts(var.aval.shape)) for data, var in zip(bind(eqn, inputs), eqn.outvars)]
-    return results if eqn.primitive.multiple_results else results[0]
+    inputs = [x.arranged(layouts(shape_of(atom))).masked().data for x, atom in zip(operands, eqn.invars)]
+    return [Padded(data, layouts(shape_of(var))) for data, var in zip(bind(eqn, inputs), eqn.outvars)]
 
 
 @Padding.rule("random_bits", "random_split")
-def _random(padding: Padding, eqn: JaxprEqn, keys: Padded) -> Padded:
+def _random(padding: Padding, eqn: JaxprEqn, keys: Padded) -> list[Padded]:
     shape = eqn.params["shape"]
     if any(map(is_symbolic_dim, shape)):
         # These bits depend on the flat index alone, so padding at the end does not change them.
@@ -97,4 +101,4 @@ def _random(padding: Padding, eqn: JaxprEqn, keys: Padded) -> Padded:
     elif keys.dynamic_axes and str(keys.dtype) != "key<fry>":
         padding.refuse(eqn, "needs threefry keys")
     layouts = tuple(map(padding.packed, shape))
-    return Padded(bind(eqn, [keys.data], shape=slots_of(layouts))[0], keys.layouts + layouts)
+    return [Padded(data, keys.layouts + layouts) for data in bind(eqn, [keys.data], shape=slots_of(layouts))]
