@@ -1,1 +1,1 @@
-"""api"""
+"""The public functions and the command line."""

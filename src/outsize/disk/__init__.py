@@ -1,1 +1,1 @@
-"""disk"""
+"""`DiskArray`, and running programs on it."""

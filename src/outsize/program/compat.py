@@ -3,7 +3,11 @@
 from collections.abc import Mapping
 from typing import Any
 
+import jax
 from jax.extend.core import ClosedJaxpr
+
+# On the CPU, a large maximum or minimum may pass over a NaN.
+REDUCTIONS_DROP_NAN = jax.__version_info__ < (0, 12)
 
 # Primitives that only call a jaxpr, and the parameter that holds it.
 CALL_BODIES = {

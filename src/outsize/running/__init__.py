@@ -1,1 +1,1 @@
-"""running"""
+"""From a plan to its results: kernels, read-ahead, threads, progress, resuming and clusters."""

@@ -1,0 +1,163 @@
+"""The sizes of a pass's tiles, and of the cache-sized blocks inside them."""
+
+import math
+from typing import NamedTuple
+
+from outsize.planning.costs import Model, Sizes
+from outsize.planning.places import MIB
+from outsize.tiling.rules import Kind
+from outsize.tiling.spans import Scale, ratio
+
+_TILE_BYTES = 16 * MIB  # more gains nothing, unless it saves reading again
+_BLOCK_BYTES = MIB // 2  # of a block's largest array, so that a few of them stay in a core's cache
+_LONGEST_TILE = 0.25  # seconds; Ctrl-C waits for the tiles in flight
+_ALIGNMENT = 64
+
+
+class Tiles(NamedTuple):
+    tile: tuple[int, ...]
+    block: tuple[int, ...]
+    workers: int
+    memory: int
+    seconds: float
+
+
+def _step(chunk: int, scale: Scale) -> int:
+    """The least tile whose span at ``scale`` is a multiple of ``chunk``."""
+    return abs(ratio(chunk, scale).numerator)
+
+
+class Search:
+    """Finds the tiles of one body."""
+
+    def __init__(self, model: Model, cores: int) -> None:
+        self.model, self.cores, self.extents = model, cores, model.extents
+        body = model.body
+        self.granules = body.region.granules(len(self.extents))
+        self.steps = list(self.granules)
+        self.least, self.halo = [1] * len(self.extents), [0.0] * len(self.extents)
+        for entry in body.region.entries:
+            for span, factor in zip(entry.cell, entry.tiling.factors):
+                if span.loop is not None and factor.least > 1:
+                    self.least[span.loop] = max(self.least[span.loop], math.ceil(factor.least / span.scale))
+        for transfer in model.writes:  # two threads must never write the same chunk
+            for span, chunk in zip(transfer.box, transfer.place.chunks or ()):
+                if span.loop is not None:
+                    self.steps[span.loop] = math.lcm(self.steps[span.loop], _step(chunk, span.scale))
+        self.preferred = list(self.steps)
+        for transfer in model.reads:
+            for axis, span in enumerate(transfer.box):
+                if span.loop is not None:
+                    row = math.prod(transfer.shape[axis + 1 :]) * transfer.itemsize
+                    chunks = transfer.place.chunks
+                    unit = chunks[axis] if chunks else _ALIGNMENT // math.gcd(_ALIGNMENT, row)
+                    self._prefer(span.loop, _step(unit, span.scale), bool(chunks))
+                    self.halo[span.loop] = max(self.halo[span.loop], span.extra / abs(span.scale))
+        self.is_chunked = any(t.place.chunks for t in (*model.reads, *model.writes))
+        self.blocked = self._blocked_loop()
+
+    def _prefer(self, loop: int, step: int, is_chunk: bool) -> None:
+        if is_chunk:
+            both = math.lcm(self.preferred[loop], step)
+            is_near = both <= 4 * max(self.preferred[loop], step)
+            self.preferred[loop] = (
+                both if is_near else math.lcm(self.steps[loop], max(self.preferred[loop], step))
+            )
+        elif not any(transfer.place.chunks for transfer in self.model.reads):
+            self.preferred[loop] = math.lcm(self.preferred[loop], step)
+
+    def _blocked_loop(self) -> int | None:
+        """The loop that a kernel can run in blocks: one that every total and carry goes along."""
+        body = self.model.body
+        if all(entry.tiling.cost == 0 for entry in body.region.entries):
+            return None
+        loops = set(range(len(self.extents)))
+        for combined in [
+            *(total.loops for total in body.totals),
+            *(e.loops(Kind.CARRIED) for e in body.carriers),
+        ]:
+            loops &= combined
+        return min(loops, default=None)
+
+    def _snap(self, loop: int, size: float) -> int:
+        if size >= self.extents[loop]:
+            return self.extents[loop]
+        step = self.preferred[loop] if size >= self.preferred[loop] else self.steps[loop]
+        least = -(-self.least[loop] // step) * step
+        return min(max(int(size) // step * step, least), self.extents[loop])
+
+    def block(self, tile: Sizes) -> tuple[int, ...]:
+        loop, model = self.blocked, self.model
+        if loop is None:
+            return tuple(tile)
+
+        def sized(size: int) -> tuple[int, ...]:
+            return (*tile[:loop], size, *tile[loop + 1 :])
+
+        # What every block touches anew must not outweigh the block.
+        room = max(_BLOCK_BYTES, 2 * max(model.largest.terms(sized(0))))
+        share = room / max(*model.largest.terms(tile), 1)
+        size = max(int(tile[loop] * share), self.least[loop], int(8 * self.halo[loop]), 1)
+        step = self.granules[loop]
+        size = step << (-(-size // step) - 1).bit_length()
+        return sized(size) if 2 * size <= tile[loop] else tuple(tile)
+
+    def at(self, tile: Sizes, workers: int, inflation: float) -> Tiles:
+        model, block = self.model, self.block(tile)
+        memory = model.memory(tile, block, workers, inflation * model.temporary_bytes(block, tuple(tile)))
+        count = math.prod(model.counts(tile))
+        # XLA spreads part of one kernel over the cores, so idle workers are not lost altogether.
+        idle = (self.cores / min(workers, count)) ** 0.4
+        return Tiles(tuple(tile), block, min(workers, count), memory, model.seconds(tile) * idle)
+
+    def smallest(self, inflation: float = 1) -> Tiles:
+        return self.at([self._snap(loop, 1) for loop in range(len(self.extents))], 1, inflation)
+
+    def best(self, room: int, inflation: float = 1) -> Tiles | None:
+        """The fastest tiles that fit in ``room``, with temporaries ``inflation`` times their estimate."""
+        best, workers = None, self.cores
+        while workers:
+            found = self._grow(room, workers, inflation)
+            if best and not (found and found.seconds < best.seconds):
+                break
+            best, workers = found, workers // 2
+            if best and best.memory < room // 2:
+                break
+        return best
+
+    def _grow(self, room: int, workers: int, inflation: float) -> Tiles | None:
+        best = current = self.at(self.smallest().tile, workers, inflation)
+        if current.memory > room:
+            return None
+        for growth in (8, 2, 1.4, 1.15):
+            while options := self._larger(current, growth, room, workers, inflation):
+                current = min(options, key=lambda tiles: tiles.seconds)
+                if current.seconds <= best.seconds:
+                    best = current
+            if best is not current:
+                break
+        return self._in_whole_blocks(best, room, inflation)
+
+    def _larger(self, tiles: Tiles, growth: float, room: int, workers: int, inflation: float) -> list[Tiles]:
+        options = []
+        for loop, size in enumerate(tiles.tile):
+            larger = self._snap(loop, max(size * growth, size + self.steps[loop]))
+            if size < self.preferred[loop] < larger:
+                larger = self.preferred[loop]
+            if larger <= size or (growth > 2 and len(tiles.tile) > 1):
+                continue
+            option = self.at((*tiles.tile[:loop], larger, *tiles.tile[loop + 1 :]), workers, inflation)
+            is_large = self.model.buffers(option.tile) > _TILE_BYTES * 1.1
+            is_large |= self.model.work(option.tile) > _LONGEST_TILE
+            pays = growth <= 2 and option.seconds < 0.95 * tiles.seconds
+            if option.memory <= room and (pays or not is_large):
+                options.append(option)
+        return options
+
+    def _in_whole_blocks(self, tiles: Tiles, room: int, inflation: float) -> Tiles:
+        """A tile of whole blocks compiles the body once."""
+        if self.blocked is None or self.is_chunked or tiles.tile[self.blocked] == self.extents[self.blocked]:
+            return tiles
+        tile = [size // block * block for size, block in zip(tiles.tile, tiles.block)]
+        rounded = self.at(tile, tiles.workers, inflation)
+        return rounded if rounded.memory <= room else tiles

@@ -1,0 +1,120 @@
+"""Moving tiles between stored arrays and kernels."""
+
+import threading
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from outsize.running.arrays import Stored, as_source, host_dtype, to_device
+from outsize.storage import Loan, Sink, Source, aligned_empty
+from outsize.storage.boxes import slices
+
+Index = tuple[int, ...]
+
+
+def overlap(
+    start: Sequence[int], size: Sequence[int], shape: Sequence[int]
+) -> tuple[list[int], list[int], Any]:
+    """The part of a box that is inside an array: its start, its size, and its slices within the box."""
+    first = [max(at, 0) for at in start]
+    inside = [max(min(at + n, length) - low, 0) for at, n, length, low in zip(start, size, shape, first)]
+    return first, inside, slices([low - at for low, at in zip(first, start)], inside)
+
+
+def write(sink: Sink, start: Sequence[int], block: np.ndarray) -> None:
+    first, inside, part = overlap(start, block.shape, sink.shape)
+    if all(inside):
+        sink.write(first, block[part])
+
+
+class Reader:
+    """Hands out the tiles of one value. Consecutive steps that ask for the same tile share it."""
+
+    def __init__(self, stored: Stored, dtype: Any, largest: int) -> None:
+        self.stored, self.dtype, self._largest = stored, dtype, largest
+        self._source = stored if isinstance(stored, Source) else None
+        self._spare: list[np.ndarray] = []  # buffers whose kernels have finished
+        self._latest: Lease | None = None
+
+    @property
+    def source(self) -> Source:
+        self._source = self._source or as_source(self.stored)
+        return self._source
+
+    def lease(self, start: Index, size: Index) -> "Lease":
+        if self._latest is None or (self._latest.start, self._latest.size) != (start, size):
+            self.close()
+            self._latest = Lease(self, start, size)
+        self._latest.retain()
+        return self._latest
+
+    def prefetch(self, start: Index, size: Index) -> None:
+        first, inside, _ = overlap(start, size, self.stored.shape)
+        if isinstance(self.stored, Source) and all(inside):
+            self.stored.prefetch(first, inside)
+
+    def buffer(self) -> np.ndarray:
+        try:
+            return self._spare.pop()
+        except IndexError:
+            return aligned_empty([self._largest], host_dtype(self.dtype))
+
+    def recycle(self, buffer: np.ndarray) -> None:
+        self._spare.append(buffer)
+
+    def close(self) -> None:
+        if self._latest:
+            self._latest.release()
+            self._latest = None
+
+
+class Lease:
+    """A tile that its first user loads and its last one lets go."""
+
+    def __init__(self, reader: Reader, start: Index, size: Index) -> None:
+        self.reader, self.start, self.size = reader, start, size
+        self._users, self._lock = 1, threading.Lock()
+        self._loading = threading.Lock()
+        self._array: Any = None
+        self._loan: Loan | None = None
+        self._buffer: np.ndarray | None = None
+
+    def retain(self) -> None:
+        with self._lock:
+            self._users += 1
+
+    def release(self) -> None:
+        with self._lock:
+            self._users -= 1
+            if self._users:
+                return
+        if self._loan:
+            self._loan.release()
+        if self._buffer is not None:
+            self.reader.recycle(self._buffer)
+        self._array = self._loan = self._buffer = None
+
+    def array(self) -> Any:
+        with self._loading:
+            if self._array is None:
+                self._array = self._load()
+            return self._array
+
+    def _load(self) -> Any:
+        reader, size = self.reader, self.size
+        first, inside, part = overlap(self.start, size, reader.stored.shape)
+        is_inside = tuple(inside) == size
+        if is_inside and size == reader.stored.shape and not isinstance(reader.stored, Source):
+            return reader.stored
+        if is_inside and all(size) and reader.source.dtype == host_dtype(reader.dtype):
+            self._loan = reader.source.lend(first, size)
+            if self._loan:
+                return to_device(self._loan.array, reader.dtype)
+        self._buffer = reader.buffer()
+        block = np.ndarray(size, self._buffer.dtype, self._buffer.view(np.uint8))
+        if not is_inside:
+            self._buffer.view(np.uint8)[: block.nbytes] = 0
+        if all(inside):
+            reader.source.read(first, block[part])
+        return to_device(block, reader.dtype)

@@ -1,0 +1,152 @@
+"""Stored arrays seen in another shape, without a copy."""
+
+import itertools
+import math
+from collections.abc import Hashable, Iterator, Sequence
+
+import numpy as np
+
+from outsize.storage.base import Index, Layout, Loan, Sink, Source
+from outsize.storage.boxes import dot, narrow, slices
+from outsize.storage.memory import MemorySource
+from outsize.storage.raw import Placement, RawSource
+
+
+class _View(Source):
+    def __init__(self, parts: Sequence[Source], shape: Index, dtype: np.dtype) -> None:
+        self.parts, self.shape, self.dtype, self.name = parts, tuple(shape), dtype, parts[0].name
+        self.layout = Layout(tuple(range(len(shape))), None, max(part.layout.workspace for part in parts))
+
+    def check(self) -> None:
+        for part in self.parts:
+            part.check()
+
+    def identity(self) -> Hashable:
+        return type(self).__name__, self.shape, tuple(part.identity() for part in self.parts)
+
+
+class Row(_View):
+    """One index along the first axis of a source."""
+
+    def __init__(self, source: Source, index: int) -> None:
+        super().__init__([source], source.shape[1:], source.dtype)
+        self.index = index
+
+    def read(self, start: Index, out: np.ndarray) -> None:
+        self.parts[0].read((self.index, *start), out[None])
+
+    def lend(self, start: Index, size: Index) -> Loan | None:
+        loan = self.parts[0].lend((self.index, *start), (1, *size))
+        if loan:
+            loan.array = loan.array.reshape(size)
+        return loan
+
+    def prefetch(self, start: Index, size: Index) -> None:
+        self.parts[0].prefetch((self.index, *start), (1, *size))
+
+    def identity(self) -> Hashable:
+        return super().identity(), self.index
+
+
+class RowSink(Sink):
+    """One index along the first axis of a sink."""
+
+    def __init__(self, sink: Sink, index: int) -> None:
+        self.sink, self.index, self.shared = sink, index, sink.shared
+        self.shape, self.dtype = sink.shape[1:], sink.dtype
+        self.layout = Layout(tuple(range(len(self.shape))), None, sink.layout.workspace)
+
+    def write(self, start: Index, block: np.ndarray) -> None:
+        self.sink.write((self.index, *start), block[None])
+
+    def sync(self) -> None:
+        self.sink.sync()
+
+
+class Window(_View):
+    """A box of a source that starts at its first element."""
+
+    def __init__(self, source: Source, shape: Index) -> None:
+        super().__init__([source], shape, source.dtype)
+        self.layout = source.layout
+
+    def read(self, start: Index, out: np.ndarray) -> None:
+        self.parts[0].read(start, out)
+
+    def lend(self, start: Index, size: Index) -> Loan | None:
+        return self.parts[0].lend(start, size)
+
+
+class Concatenation(_View):
+    """Sources joined along any axis."""
+
+    def __init__(self, parts: Sequence[Source], axis: int, dtype: np.dtype) -> None:
+        self.axis = axis
+        self.ends = np.cumsum([part.shape[axis] for part in parts])
+        shape = parts[0].shape
+        super().__init__(parts, (*shape[:axis], int(self.ends[-1]), *shape[axis + 1 :]), dtype)
+
+    def _pieces(self, start: Index, size: Index) -> Iterator[tuple[Source, list[int], list[int], int]]:
+        """Each part that a box meets, the box within it, and where that starts in the whole box."""
+        axis = self.axis
+        low, high = start[axis], start[axis] + size[axis]
+        for i in range(np.searchsorted(self.ends, low, "right"), np.searchsorted(self.ends, high) + 1):
+            first = int(self.ends[i]) - self.parts[i].shape[axis]
+            corner, lengths = list(start), list(size)
+            corner[axis] = max(low - first, 0)
+            lengths[axis] = min(high, int(self.ends[i])) - first - corner[axis]
+            yield self.parts[i], corner, lengths, first + corner[axis] - low
+
+    def read(self, start: Index, out: np.ndarray) -> None:
+        for part, corner, size, at in self._pieces(start, out.shape):
+            part.read(corner, out[slices([at * (axis == self.axis) for axis in range(out.ndim)], size)])
+
+    def lend(self, start: Index, size: Index) -> Loan | None:
+        (part, corner, _, _), *more = self._pieces(start, size)
+        return None if more or part.dtype != self.dtype else part.lend(corner, size)
+
+    def prefetch(self, start: Index, size: Index) -> None:
+        for part, corner, lengths, _ in self._pieces(start, size):
+            part.prefetch(corner, lengths)
+
+
+def reshaped(source: Source, shape: Index) -> Source:
+    """The elements of a source, in C order, under another shape."""
+    if isinstance(source, MemorySource) and source.array.flags.c_contiguous:
+        return MemorySource(source.array.reshape(shape), source.name)
+    if isinstance(source, RawSource):
+        at = source.placement
+        if at == Placement.dense(at.offset, at.shape, at.dtype):
+            return _ReshapedFile(source, Placement.dense(at.offset, shape, at.dtype))
+    return _Reshaped([source], shape, source.dtype)
+
+
+class _ReshapedFile(RawSource):
+    def __init__(self, owner: RawSource, placement: Placement) -> None:
+        super().__init__(owner.file, placement, owner.name)
+        self.owner = owner  # a scratch file goes with its array
+
+
+class _Reshaped(_View):
+    def read(self, start: Index, out: np.ndarray) -> None:
+        outer = max((axis for axis, n in enumerate(out.shape) if n != self.shape[axis]), default=0)
+        strides = [math.prod(self.shape[axis + 1 :]) for axis in range(out.ndim)]
+        for index in itertools.product(*map(range, out.shape[:outer])):
+            run = out[(*index, ...)]
+            flat = run.reshape(-1) if run.flags.c_contiguous else np.empty(run.size, run.dtype)
+            self._read_run(dot(start, strides) + dot(index, strides), flat)
+            if not run.flags.c_contiguous:
+                narrow(flat.reshape(run.shape), run, self.name)
+
+    def _read_run(self, first: int, flat: np.ndarray) -> None:
+        """Read consecutive elements as a few boxes, each as large as its start allows."""
+        shape = self.parts[0].shape
+        while flat.size:
+            corner = [int(i) for i in np.unravel_index(first, shape)]
+            for axis in range(len(shape)):
+                step = math.prod(shape[axis + 1 :])
+                if first % step == 0 and flat.size >= step:
+                    break
+            count = min(flat.size // step, shape[axis] - corner[axis])
+            self.parts[0].read(corner, flat[: count * step].reshape(*[1] * axis, count, *shape[axis + 1 :]))
+            first, flat = first + count * step, flat[count * step :]

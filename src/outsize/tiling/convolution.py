@@ -1,0 +1,204 @@
+"""Convolution and pooling, and their gradients."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+from jax import Array
+
+from outsize.program.graph import Node
+from outsize.tiling.elementwise import decoded
+from outsize.tiling.reductions import accumulator_dtype, combining, neutral
+from outsize.tiling.rules import (
+    ARITHMETIC,
+    INDEXING,
+    MULTIPLY_ADD,
+    Axis,
+    Cell,
+    Factor,
+    Kind,
+    Tile,
+    Tiling,
+    parallel,
+    rule,
+    windowed,
+)
+from outsize.tiling.slices import padded, unpadded
+from outsize.tiling.spans import Span, UnrelatedLoops, whole
+
+
+class Window(NamedTuple):
+    """How windows slide along one axis of an operand."""
+
+    length: int
+    width: int
+    stride: int
+    padding: tuple[int, int]
+    base_dilation: int = 1
+    dilation: int = 1
+
+    @property
+    def is_trivial(self) -> bool:
+        return self[1:5] == (1, 1, (0, 0), 1)
+
+    def covered(self, results: Span, taps: Span | None = None) -> Span:
+        """The part of the padded axis that some results see through some taps of the window."""
+        first = results.windows(self.stride)
+        second = (whole(self.width) if taps is None else taps).windows(self.dilation)
+        if first.loop is not None and second.loop is not None:
+            raise UnrelatedLoops
+        moving = second if first.loop is None else first
+        shift, extra = first.shift + second.shift, first.extra + second.extra - 1
+        return Span(shift, extra, moving.loop, moving.scale, first.terms)
+
+    def needed(self, results: Span, taps: Span | None = None) -> Span:
+        return unpadded(self.covered(results, taps), self.padding[0], self.base_dilation, self.length)
+
+    def gathered(self, tile: Tile, x: Array, operand: int, axis: int, covered: Span, fill: Any) -> Array:
+        """An operand's tile with its padding and dilation written out along ``axis``."""
+        x, have = tile.masked(x, operand, [axis], fill), tile.boxes[operand][axis]
+        return padded(tile.site, x, fill, axis, have, covered, self.padding[0], self.base_dilation)
+
+
+def _windows(*columns: Any) -> list[Window]:
+    return [
+        Window(int(n), int(width), int(stride), (int(low), int(high)), *map(int, dilations))
+        for n, width, stride, (low, high), *dilations in zip(*columns, strict=True)
+    ]
+
+
+@rule("conv_general_dilated")
+def convolution(node: Node) -> Tiling | None:
+    """Parallel along batch and output features, windowed in space, reduced along input features and taps."""
+    (image, kernel), result, params = node.inputs, node.outputs[0], node.params
+    if not (image.size and kernel.size and result.size):
+        return None
+    image_axes, kernel_axes, result_axes = params["dimension_numbers"]
+    windows = _windows(
+        [image.shape[axis] for axis in image_axes[2:]],
+        [kernel.shape[axis] for axis in kernel_axes[2:]],
+        *(params[name] for name in ("window_strides", "padding", "lhs_dilation", "rhs_dilation")),
+    )
+    by_feature, by_batch = params["feature_group_count"] > 1, params["batch_group_count"] > 1
+    features, taps = result.ndim, range(result.ndim + 1, result.ndim + 1 + len(windows))
+    factors = [
+        *parallel(result.shape),
+        Factor(kernel.shape[kernel_axes[1]], Kind.WHOLE if by_feature else Kind.REDUCED),
+        *(Factor(window.width, Kind.REDUCED) for window in windows),
+    ]
+    for axis in [result_axes[1]] * (by_feature or by_batch) + [result_axes[0]] * by_batch:
+        factors[axis] = Factor(result.shape[axis], Kind.WHOLE)
+
+    def seen(i: int) -> Callable[[Cell], Span]:
+        return lambda cell: windows[i].needed(cell[result_axes[2 + i]], cell[taps[i]])
+
+    image_map: list[Axis] = [None if by_batch else result_axes[0], None if by_feature else features]
+    image_map += map(seen, range(len(windows)))
+    kernel_map = [result_axes[1], features, *taps]
+
+    def convolve(tile: Tile, x: Array, k: Array, dtype: Any = result.dtype) -> list[Array]:
+        x, k = decoded(x), tile.masked(decoded(k), 1, kernel_axes[1:], 0)
+        x = tile.masked(x, 0, [image_axes[1]], 0)
+        padding, dilation = list(params["padding"]), list(params["lhs_dilation"])
+        for i, window in enumerate(windows):
+            spans = tile.cell[result_axes[2 + i]], tile.cell[taps[i]]
+            covered, axis = window.covered(*spans), image_axes[2 + i]
+            uncut = spans == (whole(result.shape[result_axes[2 + i]]), whole(window.width))
+            if not uncut or tile.boxes[0][axis] != whole(window.length):
+                x = window.gathered(tile, x, 0, axis, covered, 0)
+                padding[i], dilation[i] = (0, 0), 1
+        return tile.bind(
+            x, k, padding=tuple(padding), lhs_dilation=tuple(dilation), preferred_element_type=dtype
+        )
+
+    return Tiling(
+        factors,
+        [
+            [m[axes.index(a)] for a in range(len(m))]
+            for m, axes in ((image_map, image_axes), (kernel_map, kernel_axes))
+        ],
+        [range(result.ndim)],
+        convolve,
+        combining("sum", functools.partial(convolve, dtype=accumulator_dtype(result.dtype)), result.dtype),
+        cost=4 * MULTIPLY_ADD,
+        workspace=4,
+    )
+
+
+def _pooling_windows(node: Node, operand: int) -> dict[int, Window]:
+    names = ["window_dimensions", "window_strides", "padding", "base_dilation", "window_dilation"]
+    windows = _windows(node.inputs[operand].shape, *(node.params[n] for n in names if n in node.params))
+    return {axis: window for axis, window in enumerate(windows) if not window.is_trivial}
+
+
+@rule("reduce_window", "reduce_window_sum", "reduce_window_max", "reduce_window_min", "select_and_gather_add")
+def pooling(node: Node) -> Tiling | None:
+    """Windowed along every axis; a window may be longer than a tile."""
+    result, windows = node.outputs[0], _pooling_windows(node, 0)
+    if not (result.size and node.inputs[0].size):
+        return None
+    count = sum(value.ndim > 0 for value in node.inputs)
+
+    def fills(operands: Any) -> Any:
+        dtype = operands[0].dtype
+        if node.name == "select_and_gather_add":
+            return 0, neutral("max" if node.params["select_prim"].name == "ge" else "min", dtype)
+        return operands[count:] or [neutral(node.name.removeprefix("reduce_window_"), dtype)]
+
+    def emit(tile: Tile, *operands: Array) -> list[Array]:
+        arrays = list(operands[:count])
+        padding, dilation = list(node.params["padding"]), list(node.params["base_dilation"])
+        for axis, window in windows.items():
+            if tile.cell[axis] != whole(result.shape[axis]) or tile.boxes[0][axis] != whole(window.length):
+                covered = window.covered(tile.cell[axis])
+                for i, fill in enumerate(fills(operands)):
+                    arrays[i] = window.gathered(tile, arrays[i], i, axis, covered, fill)
+                padding[axis], dilation[axis] = (0, 0), 1
+        return tile.bind(*arrays, *operands[count:], padding=tuple(padding), base_dilation=tuple(dilation))
+
+    axes = windowed(node, {axis: window.needed for axis, window in windows.items()})
+    return Tiling(
+        parallel(result.shape),
+        [axes if value.ndim else [] for value in node.inputs],
+        [range(result.ndim)] * len(node.outputs),
+        emit,
+        cost=4 * ARITHMETIC * math.prod(window.width for window in windows.values()),
+        selects=node.name != "reduce_window_sum",
+    )
+
+
+@rule("select_and_scatter_add")
+def pooling_gradient(node: Node) -> Tiling | None:
+    """Windowed along every axis, over all the windows that touch the tile."""
+    (source, operand), windows = node.inputs, _pooling_windows(node, 1)
+    if not source.size:
+        return None
+    fill = neutral("max" if node.params["select_prim"].name == "ge" else "min", np.dtype(operand.dtype))
+
+    def touching(axis: int, span: Span) -> Span:
+        window = windows[axis]
+        if span == whole(window.length):
+            return whole(source.shape[axis])
+        starts = span.windows(1, window.padding[0] - window.width + 1, window.width)
+        return starts.divided(window.stride, source.shape[axis]).clipped(source.shape[axis])
+
+    def seen(axis: int, span: Span) -> Span:
+        return span if span == whole(operand.shape[axis]) else windows[axis].needed(touching(axis, span))
+
+    def emit(tile: Tile, cotangent: Array, x: Array) -> list[Array]:
+        padding, cut = list(node.params["padding"]), {}
+        for axis, window in windows.items():
+            if tile.cell[axis] != whole(window.length):
+                cut[axis] = window.covered(tile.boxes[0][axis])
+                x, padding[axis] = window.gathered(tile, x, 1, axis, cut[axis], fill), (0, 0)
+        (result,) = tile.bind(tile.masked(cotangent, 0, list(cut), 0), x, padding=tuple(padding))
+        for axis, covered in cut.items():  # elements that no window covers get zero
+            result = padded(
+                tile.site, result, 0, axis, covered, tile.cell[axis], -windows[axis].padding[0], 1
+            )
+        return [result]
+
+    operands = [windowed(node, {a: functools.partial(f, a) for a in windows}) for f in (touching, seen)]
+    return Tiling(parallel(operand.shape), operands, [range(operand.ndim)], emit, cost=2 * INDEXING)

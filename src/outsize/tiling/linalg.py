@@ -1,0 +1,157 @@
+"""Matrix products, factorisations and Fourier transforms."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.extend.core import jaxpr_as_fun
+
+from outsize.program.graph import Node
+from outsize.tiling.elementwise import decoded
+from outsize.tiling.reductions import accumulator_dtype, combining
+from outsize.tiling.rules import (
+    MULTIPLY_ADD,
+    TRANSCENDENTAL,
+    Factor,
+    Kind,
+    Scope,
+    Tile,
+    Tiling,
+    batched,
+    expansion,
+    parallel,
+    rule,
+)
+
+_QR_BLOCK_BYTES = 2**18
+
+
+@rule("dot_general")
+def dot(node: Node) -> Tiling:
+    """Parallel along batch and free axes, reduced along contracted ones."""
+    (contracted, batch), result = node.params["dimension_numbers"], node.outputs[0]
+    free = iter(range(len(batch[0]), result.ndim))
+    operands = []
+    for side, value in enumerate(node.inputs):
+        shared = {axis: i for i, axis in enumerate(batch[side])}
+        shared.update({axis: result.ndim + i for i, axis in enumerate(contracted[side])})
+        operands.append([shared[axis] if axis in shared else next(free) for axis in range(value.ndim)])
+    factors = parallel(result.shape) + [Factor(node.inputs[0].shape[a], Kind.REDUCED) for a in contracted[0]]
+
+    def product(tile: Tile, sides: Any, dtype: Any) -> Array:
+        return tile.bind(*map(decoded, sides), preferred_element_type=dtype)[0]
+
+    def partial(tile: Tile, *sides: Array) -> list[Array]:
+        masked = [tile.masked(x, side, contracted[side], 0) for side, x in enumerate(sides)]
+        return [product(tile, masked, accumulator_dtype(result.dtype))]
+
+    return Tiling(
+        factors,
+        operands,
+        [range(result.ndim)],
+        lambda tile, *sides: [product(tile, sides, result.dtype)],
+        combining("sum", partial, result.dtype),
+        cost=MULTIPLY_ADD,
+        workspace=0.5,
+    )
+
+
+@rule("fft")
+def fft(node: Node) -> Tiling:
+    """Parallel along batch axes; whole along the transformed ones."""
+    lengths = node.params["fft_lengths"]
+    count = node.inputs[0].ndim - len(lengths)
+    return batched(node, count, cost=4 * TRANSCENDENTAL * math.prod(lengths), workspace=1)
+
+
+@rule(
+    "cholesky", "eig", "eigh", "geqp3", "geqrf", "hessenberg", "householder_product", "lu", "ormqr", "qr",
+    "schur", "svd", "symmetric_product", "tridiagonal",
+)  # fmt: skip
+def factorisation(node: Node) -> Tiling:
+    """Parallel along batch axes; each matrix is whole."""
+    rows, columns = node.inputs[0].shape[-2:]
+    cost = 8 * MULTIPLY_ADD * rows * columns * min(rows, columns)
+    workspace = 3 if node.name in ("eig", "eigh", "schur", "svd") else 0.5
+    return batched(node, node.inputs[0].ndim - 2, cost=cost, workspace=workspace)
+
+
+@rule("lu_pivots_to_permutation", "tridiagonal_solve")
+def vector_batches(node: Node) -> Tiling:
+    """Parallel along batch axes."""
+    operand = node.inputs[0]
+    return batched(node, operand.ndim - 1, cost=TRANSCENDENTAL * operand.shape[-1], workspace=1)
+
+
+@rule("triangular_solve")
+def triangular_solve(node: Node) -> Tiling:
+    """Parallel along batch axes and right-hand sides; the triangle is whole."""
+    triangle, sides = node.inputs
+    count, left = triangle.ndim - 2, node.params["left_side"]
+    axes = [*range(count), *([None, count] if left else [count, None])]
+    factors = parallel([*sides.shape[:count], sides.shape[-1 if left else -2]])
+    operands = [[*range(count), None, None], axes]
+    return Tiling(factors, operands, [axes], cost=MULTIPLY_ADD * triangle.shape[-1] ** 2, workspace=0.5)
+
+
+@expansion("custom_linear_solve")
+def linear_solve(node: Node, scope: Scope) -> Callable[..., Any]:
+    """Its solver, inlined."""
+    counts = node.params["const_lengths"]
+    first = counts.matvec + counts.vecmat
+    solve = jaxpr_as_fun(node.params["jaxprs"].solve)
+    return lambda *operands: solve(*operands[first : first + counts.solve], *operands[sum(counts) :])
+
+
+def _is_large_and_tall(rows: int, columns: int, node: Node, scope: Scope) -> bool:
+    return rows >= 4 * columns and scope.is_large(rows * columns * node.inputs[0].dtype.itemsize)
+
+
+@expansion("qr")
+def tall_qr(node: Node, scope: Scope) -> Callable[..., Any] | None:
+    """A tall matrix by TSQR, with LAPACK's signs."""
+    *batch, rows, columns = node.inputs[0].shape
+    if node.params["full_matrices"] or node.params["pivoting"]:
+        return None
+    if not _is_large_and_tall(rows, columns, node, scope):
+        return None
+    room = min(scope.budget // 64, _QR_BLOCK_BYTES) // (columns * node.inputs[0].dtype.itemsize)
+    height = min(max(room, 2 * columns), rows - columns)
+    count = -(-(rows - columns) // height)
+
+    # Householder's method takes its signs from the top rows. They enter the last factorisation as
+    # they are, and the others only rotated, so it makes the choices that it would on the whole matrix.
+    def factorise(a: Array) -> tuple[Array, Array]:
+        top, rest = a[..., :columns, :], a[..., columns:, :]
+        rest = jnp.pad(rest, [(0, 0)] * len(batch) + [(0, count * height - (rows - columns)), (0, 0)])
+        bases, triangles = lax.linalg.qr(rest.reshape(*batch, count, height, columns), full_matrices=False)
+        stacked = jnp.concatenate([top, triangles.reshape(*batch, -1, columns)], -2)
+        mixing, r = lax.linalg.qr(stacked, full_matrices=False)
+        lower = jnp.matmul(bases, mixing[..., columns:, :].reshape(triangles.shape), precision="highest")
+        lower = lower.reshape(*batch, -1, columns)[..., : rows - columns, :]
+        return jnp.concatenate([mixing[..., :columns, :], lower], -2), r
+
+    return factorise
+
+
+@expansion("svd")
+def thin_svd(node: Node, scope: Scope) -> Callable[..., Any] | None:
+    """The thin SVD of a tall or wide matrix through its QR; vectors agree up to sign."""
+    rows, columns = node.inputs[0].shape[-2:]
+    vectors = node.params["compute_uv"]
+    if (vectors and node.params["full_matrices"]) or node.params["subset_by_index"]:
+        return None
+    if not _is_large_and_tall(max(rows, columns), min(rows, columns), node, scope):
+        return None
+
+    def decompose(a: Array) -> Any:
+        q, r = lax.linalg.qr(a if rows > columns else a.mT, full_matrices=False)
+        if not vectors:
+            return lax.linalg.svd(r, compute_uv=False)
+        u, s, vt = lax.linalg.svd(r, full_matrices=False)
+        u = jnp.matmul(q, u, precision="highest")
+        return (s, u, vt) if rows > columns else (s, vt.mT, u.mT)
+
+    return decompose

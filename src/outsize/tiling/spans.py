@@ -1,0 +1,128 @@
+"""Ranges of indices that move with the loops of a pass."""
+
+from collections.abc import Mapping, Sequence
+from fractions import Fraction
+from typing import Any, NamedTuple
+
+from outsize.program.graph import Value
+
+Scale = int | Fraction
+
+
+class UnrelatedLoops(Exception):
+    """The loops cannot serve a node: one axis would have to follow two of them, say."""
+
+
+def ratio(top: Scale, bottom: Scale) -> Scale:
+    """An exact quotient, as an int where it can be, since fractions are slow."""
+    if bottom == 1:
+        return top
+    quotient = Fraction(top, bottom)
+    return quotient.numerator if quotient.denominator == 1 else quotient
+
+
+class Span(NamedTuple):
+    """The indices along one axis that a tile needs.
+
+    While its loop covers ``[o, o + t)``, a span covers the image of that range under multiplication
+    by ``scale``, moved by ``shift`` and lengthened by ``extra``. Both ``o`` and ``t`` are multiples
+    of the scale's denominator. With no loop it is ``[shift, shift + extra)``. Each of ``terms``
+    moves it further by a multiple of a scalar that is known only at run time.
+
+    A span may reach outside its array. The elements there are arbitrary, and whoever asks masks them.
+    """
+
+    shift: int
+    extra: int
+    loop: int | None = None
+    scale: Scale = 0
+    terms: tuple[tuple[Value, int], ...] = ()
+
+    @property
+    def is_fixed(self) -> bool:
+        return self.loop is None and not self.terms
+
+    @property
+    def motion(self) -> tuple[Any, ...]:
+        """Spans of equal motion keep their distance."""
+        return self[2:]
+
+    def size(self, tile: Sequence[int]) -> int:
+        return self.extra if self.loop is None else int(abs(self.scale) * tile[self.loop]) + self.extra
+
+    def start(self, offsets: Sequence[Any], tile: Sequence[int], scalars: Mapping[Value, Any]) -> Any:
+        """The first index; offsets and scalars are integers, traced or not."""
+        start: Any = self.shift
+        if self.loop is not None:
+            edge = offsets[self.loop] + tile[self.loop] if self.scale < 0 else offsets[self.loop]
+            if self.scale.denominator != 1:
+                edge = edge // self.scale.denominator
+            start = start + edge * self.scale.numerator
+        for scalar, factor in self.terms:
+            start = start + scalars[scalar] * factor
+        return start
+
+    def moved(self, distance: int) -> "Span":
+        return self._replace(shift=self.shift + distance) if distance else self
+
+    def windows(self, stride: int, offset: int = 0, width: int = 1) -> "Span":
+        """What is needed if index ``i`` needs ``width`` indices from ``i * stride + offset``."""
+        scale = self.scale * stride
+        return Span(
+            self.shift * stride + offset,
+            (self.extra - 1) * stride + width,
+            self.loop,
+            scale.numerator if scale.denominator == 1 else scale,
+            tuple((scalar, factor * stride) for scalar, factor in self.terms),
+        )
+
+    def divided(self, divisor: int, length: int) -> "Span":
+        """What is needed of an axis of ``length`` if index ``i`` needs ``i // divisor``."""
+        if divisor == 1:
+            return self
+        if any(factor % divisor for _, factor in self.terms):
+            return whole(length)
+        first, end = self.shift // divisor, -(-(self.shift + self.extra) // divisor)
+        terms = tuple((scalar, factor // divisor) for scalar, factor in self.terms)
+        return Span(first, end - first, self.loop, ratio(self.scale, divisor), terms)
+
+    def mirrored(self, length: int) -> "Span":
+        """The same elements, counted from the other end of an axis."""
+        terms = tuple((scalar, -factor) for scalar, factor in self.terms)
+        return Span(length - self.shift - self.extra, self.extra, self.loop, -self.scale, terms)
+
+    def clipped(self, length: int) -> "Span":
+        """A fixed span cut to its axis, keeping at least one index; any other span as it is."""
+        if not self.is_fixed or 0 <= self.shift <= length - self.extra:
+            return self
+        first = max(min(self.shift, length - 1), 0)
+        return Span(first, min(max(self.shift + self.extra, first + 1), length) - first)
+
+    def hull(self, other: "Span") -> "Span":
+        """The least span that holds two of equal motion."""
+        first = min(self.shift, other.shift)
+        end = max(self.shift + self.extra, other.shift + other.extra)
+        return Span(first, end - first, *self.motion)
+
+    def holds(self, other: "Span") -> bool:
+        return self.motion == other.motion and 0 <= other.shift - self.shift <= self.extra - other.extra
+
+
+Box = tuple[Span, ...]
+
+
+def loops_of(box: Box) -> frozenset[int]:
+    return frozenset(span.loop for span in box if span.loop is not None)
+
+
+def whole(length: int) -> Span:
+    return Span(0, length)
+
+
+def whole_box(shape: Sequence[int]) -> Box:
+    return tuple(Span(0, length) for length in shape)
+
+
+def looped(loop: int, scale: Scale = 1) -> Span:
+    """The span whose tiles cover an axis once."""
+    return Span(0, 0, loop, scale)
