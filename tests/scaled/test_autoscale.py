@@ -26,7 +26,16 @@ from tests.scaled.support import (
 )
 
 X = normal(6, 6)
+
+
+def through_a_reference(x):
+    reference = jax.new_ref(x)
+    reference[0] = x[1] / 3
+    return reference[...]
+
+
 PROGRAMS = {
+    "references": through_a_reference,
     "masks": lambda x: jax.nn.softmax(jnp.where(x > 0, x, jnp.finfo(x.dtype).min) + jnp.log(jnp.tri(6))),
     "cancellation": lambda x: (x - x) + 1e-30 * x,
     "linear algebra": lambda x: jnp.linalg.solve(x + 9 * jnp.eye(6), x),

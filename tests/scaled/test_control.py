@@ -101,3 +101,12 @@ def test_a_checkpoint_is_still_recomputed():
 def test_the_gradient_of_a_scan():
     gradient = jax.grad(lambda layers: 1e-20 * network(X, layers)[0].sum())
     check(gradient, as_scaled(LAYERS, F16, axis=(1, 2)), within=0.01)
+
+
+@pytest.mark.parametrize("steps", [0, 4])
+def test_a_scan_over_random_keys(steps):
+    def f(x):
+        keys = jax.random.split(jax.random.key(0), steps)
+        return lax.scan(lambda c, key: (c + jax.random.normal(key, c.shape), None), x, keys)[0]
+
+    check(f, as_scaled(X, F16), within=1e-3)

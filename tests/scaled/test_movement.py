@@ -5,7 +5,17 @@ import pytest
 from jax import lax
 
 from outsize.scaled import ScaledArray, as_scaled, autoscale
-from tests.scaled.support import E4M3, INT8, decoded, equations, meaning, measures, normal, operand_dtypes
+from tests.scaled.support import (
+    E4M3,
+    INT8,
+    check,
+    decoded,
+    equations,
+    meaning,
+    measures,
+    normal,
+    operand_dtypes,
+)
 
 ROWS = np.array([3, 0, 3])
 MOVES = {
@@ -63,3 +73,8 @@ def test_a_lookup_touches_only_its_rows(dtype, layout):
     rows = jax.jit(lookup)(table, ROWS)
     assert not measures(lookup, table, ROWS)
     np.testing.assert_array_equal(meaning(rows), meaning(table)[ROWS])
+
+
+def test_a_factor_does_not_reach_the_fill_value():
+    table = as_scaled(normal(3, 4), E4M3)
+    check(lambda table: (table * 3).at[ROWS].get(mode="fill", fill_value=5), table, within=1e-6)

@@ -138,13 +138,15 @@ def _widened(x: Any) -> Any:
 @Scaler.rule("scan")
 def _scan(scaler: Scaler, eqn: JaxprEqn, *operands: Any) -> list[Any]:
     body, params = eqn.params["jaxpr"], eqn.params
+    if not params["length"]:
+        return scaler.decline(eqn, *operands)
     first, count = compat.scan_counts(params)
     lean = [_lean(scaler, x) for x in operands]
     constants, stacks = lean[:first], [_scannable(x) for x in lean[first + count :]]
     loop = _Loop(scaler, eqn, operands[first : first + count], _only_contracted(count, (body, first)))
 
     def trial(carries: list[Any]) -> tuple[list[Any], None]:
-        slices = jax.tree.map(lambda stack: jnp.zeros(stack.shape[1:], stack.dtype), stacks)
+        slices = jax.tree.map(lambda stack: stack[0], stacks)
         return scaler.run(body, *constants, *carries, *slices)[:count], None
 
     def step(carries: list[Any], slices: list[Any]) -> tuple[list[Any], list[Any]]:

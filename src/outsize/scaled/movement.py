@@ -26,6 +26,8 @@ def _moves(*names: str) -> Callable[[Move], Move]:
     def register(move: Move) -> Move:
         @Scaler.rule(*names)
         def rule(scaler: Scaler, eqn: JaxprEqn, x: Any, *rest: Any) -> Any:
+            if narrow(x) is not None and eqn.params.get("fill_value"):  # which a gain must not multiply
+                x = x.settled()
             others = [wide(operand) for operand in rest]
             moved = None if narrow(x) is None else move(eqn, x.narrow, *others)
             if moved is None:

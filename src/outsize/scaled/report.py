@@ -68,7 +68,7 @@ class Recorder:
         if not values.size:
             return
         source = "an argument" if eqn is None else source_line(eqn)
-        role = role if eqn is None else f"{eqn.primitive.name} {role}"
+        role = role if eqn is None else f"{eqn.params.get('name', eqn.primitive.name)} {role}"
         point = RoundingPoint(source, role, rounded.dtype, rounded.shape, 0, math.inf, -math.inf, 0, 0, 0)
         self._points.append(point)
         jax.debug.callback(partial(self._add, len(self._points) - 1), *_figures(values, rounded))

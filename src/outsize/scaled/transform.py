@@ -126,6 +126,8 @@ def _leave(scaler: Scaler, x: Any, maker: Any) -> Any:
 
 def _differentiable(jaxpr: Any) -> Callable[[Operands], list[Any]]:
     """The interpreted program. Only under differentiation do float32 values run beside the narrow ones."""
+    if jaxpr.effects:  # Not every effect may happen inside a custom_jvp.
+        return functools.partial(_run, Scaler(differentiable=True), jaxpr)
 
     @jax.custom_jvp
     def run(operands: Operands) -> list[Any]:
