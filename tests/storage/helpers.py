@@ -71,14 +71,17 @@ def assert_reads_as(source, want, boxes=8):
             assert_same(out, want[(rows, *place[1:])])
 
 
+def _command(script, arguments):
+    return [sys.executable, "-c", textwrap.dedent(script), *map(str, arguments)]
+
+
 def python(script, *arguments):
     """Start a script in another process, with pipes to and from it."""
-    command = [sys.executable, "-c", textwrap.dedent(script), *map(str, arguments)]
-    return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+    pipe = subprocess.PIPE
+    return subprocess.Popen(_command(script, arguments), stdin=pipe, stdout=pipe, text=True)
 
 
 def run_python(script, *arguments):
-    process = python(script, *arguments)
-    output, _ = process.communicate()
-    assert process.returncode == 0
-    return output
+    result = subprocess.run(_command(script, arguments), capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result.stdout

@@ -68,6 +68,10 @@ def slices(start: Index, size: Index) -> Slices:
     return (*(slice(first, first + count) for first, count in zip(start, size)), ...)
 
 
+def size_of(place: Slices) -> Shape:
+    return tuple(axis.stop - axis.start for axis in place[:-1])
+
+
 def dot(index: Index, strides: Index) -> int:
     return sum(int(i) * stride for i, stride in zip(index, strides))
 
@@ -101,20 +105,31 @@ def tiles(shape: Index, tile: Index) -> Iterator[tuple[Shape, Slices]]:
     return cut((0,) * len(shape), shape, tile)
 
 
-def take_by_cells(source: Source, rows: np.ndarray, start: Index, out: np.ndarray, grid: Index) -> None:
-    """`Source.take` with one read for each cell of the grid that holds a wanted row."""
+def cut_rows(
+    rows: np.ndarray, start: Index, size: Index, grid: Index
+) -> Iterator[tuple[Shape, Shape, np.ndarray | slice, Slices]]:
+    """Like `cut`, for sorted rows and a box of the other axes.
+
+    For each cell with a wanted row: the start and size of a box to read, its wanted rows, and their place.
+    """
     first = 0
     while first < len(rows):
         low = int(rows[first])
-        last = int(np.searchsorted(rows, low - low % grid[0] + grid[0]))
+        last = int(np.searchsorted(rows, min(low - low % grid[0] + grid[0], int(rows[-1]) + 1)))
         height = int(rows[last - 1]) - low + 1
-        for corner, place in cut(start, out.shape[1:], grid[1:]):
-            part = out[(slice(first, last), *place)]
-            if height == last - first:
-                source.read((low, *corner), part)
-            else:
-                # In the file's dtype, since a row that is not wanted need not fit in that of `out`.
-                cell = np.empty((height, *part.shape[1:]), source.dtype)
-                source.read((low, *corner), cell)
-                narrow(cell[rows[first:last] - low], part, source.name)
+        wanted = slice(None) if height == last - first else rows[first:last] - low
+        for corner, place in cut(start, size, grid[1:]):
+            yield (low, *corner), (height, *size_of(place)), wanted, (slice(first, last), *place)
         first = last
+
+
+def take_by_cells(source: Source, rows: np.ndarray, start: Index, out: np.ndarray, grid: Index) -> None:
+    """`Source.take` with one read for each cell of the grid that holds a wanted row."""
+    for corner, size, wanted, place in cut_rows(rows, start, out.shape[1:], grid):
+        if isinstance(wanted, slice):
+            source.read(corner, out[place])
+        else:
+            # In the file's dtype, since a row that is not wanted need not fit in that of `out`.
+            cell = np.empty(size, source.dtype)
+            source.read(corner, cell)
+            narrow(cell[wanted], out[place], source.name)

@@ -72,15 +72,15 @@ class _Decoded(Source):
     ) -> None:
         self.stored, self.packed, self.fills, self.scale, self.offset = stored, packed, fills, scale, offset
         self.shape, self.dtype, self.name, self.path = stored.shape, dtype, stored.name, stored.path
-        self.cell = boxes.fit(self.shape, CELL // packed.itemsize)
-        held = 0 if isinstance(stored, ChunkedSource) else boxes.count_bytes(self.cell, packed)
+        self._staged = min(CELL // packed.itemsize, math.prod(self.shape))  # elements
+        held = 0 if isinstance(stored, ChunkedSource) else self._staged * packed.itemsize
         workspace = stored.layout.workspace + held + min(_STEP, math.prod(self.shape)) * (dtype.itemsize + 1)
         self.layout = dataclasses.replace(stored.layout, workspace=workspace, mappable=False)
 
     def read(self, start: Index, out: np.ndarray) -> None:
         if isinstance(self.stored, ChunkedSource):
-            return self.stored.read_through(self._unpack, start, out)
-        for corner, place in boxes.tiles(out.shape, boxes.fit(out.shape, math.prod(self.cell))):
+            return self.stored.read(start, out, self._unpack)
+        for corner, place in boxes.tiles(out.shape, boxes.fit(out.shape, self._staged)):
             numbers = np.empty(out[place].shape, self.stored.dtype)
             self.stored.read([first + skip for first, skip in zip(start, corner)], numbers)
             self._unpack(numbers, out[place], self.name)
@@ -98,7 +98,14 @@ class _Decoded(Source):
             boxes.narrow(values, out[place], name)
 
     def take(self, rows: np.ndarray, start: Index, out: np.ndarray) -> None:
-        boxes.take_by_cells(self, rows, start, out, getattr(self.stored, "cell", self.cell))
+        if isinstance(self.stored, ChunkedSource):
+            return self.stored.take(rows, start, out, self._unpack)
+        for corner, place in boxes.tiles(out.shape, boxes.fit(out.shape, self._staged)):
+            numbers = np.empty(out[place].shape, self.stored.dtype)
+            self.stored.take(
+                rows[place[0]], [first + skip for first, skip in zip(start, corner[1:])], numbers
+            )
+            self._unpack(numbers, out[place], self.name)
 
     def prefetch(self, start: Index, size: Index) -> None:
         self.stored.prefetch(start, size)

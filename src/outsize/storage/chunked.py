@@ -17,6 +17,7 @@ from outsize.storage.files import File
 from outsize.storage.raw import Placement
 
 Decoder = Callable[[Shape, Shape], np.ndarray]  # from the start and size of a box inside one cell
+Copy = Callable[[np.ndarray, np.ndarray, str], None]  # `narrow`, or something that ends in it
 
 CELL = 256 * 1024  # small chunks are handled this many bytes at a time
 _CHUNK_OVERHEAD = 4096  # what a library holds for each chunk in flight, however small
@@ -56,19 +57,15 @@ class ChunkedSource(Source):
     def decoding(self) -> contextlib.AbstractContextManager[Decoder]:
         """Whatever one read needs. On the way out, it raises if what was read has changed."""
 
-    def read(self, start: Index, out: np.ndarray) -> None:
-        self.read_through(boxes.narrow, start, out)
-
-    def read_through(
-        self, copy: Callable[[np.ndarray, np.ndarray, str], None], start: Index, out: np.ndarray
-    ) -> None:
-        """Like `read`, with another function in place of `narrow`."""
+    def read(self, start: Index, out: np.ndarray, copy: Copy = boxes.narrow) -> None:
         with self.decoding() as decode:
             for corner, place in boxes.cut(start, out.shape, self.cell):
                 copy(decode(corner, out[place].shape), out[place], self.name)
 
-    def take(self, rows: np.ndarray, start: Index, out: np.ndarray) -> None:
-        boxes.take_by_cells(self, rows, start, out, self.cell)
+    def take(self, rows: np.ndarray, start: Index, out: np.ndarray, copy: Copy = boxes.narrow) -> None:
+        with self.decoding() as decode:
+            for corner, size, wanted, place in boxes.cut_rows(rows, start, out.shape[1:], self.cell):
+                copy(decode(corner, size)[wanted], out[place], self.name)
 
 
 class IndexedSource(ChunkedSource):
@@ -129,7 +126,7 @@ def digest(source: Source, cell: Shape) -> Hashable:
     """An identity for a source that has no other: a hash of all its values."""
     hashed = hashlib.sha256()
     for corner, place in boxes.tiles(source.shape, cell):
-        part = np.empty([axis.stop - axis.start for axis in place[:-1]], source.dtype)
+        part = np.empty(boxes.size_of(place), source.dtype)
         source.read(corner, part)
         hashed.update(boxes.as_bytes(part))
     return source.shape, str(source.dtype), hashed.hexdigest()

@@ -3,6 +3,7 @@
 import contextlib
 import errno
 import os
+import re
 import shutil
 import time
 from collections.abc import Iterator
@@ -15,12 +16,19 @@ from outsize.storage import system
 PathLike = str | os.PathLike[str]
 Stamp = tuple[int, int, int]
 
+PARTIAL = ".outsize-partial-"  # how the name starts of a folder that holds an unfinished output
+
 _CLOCK_TICK = 0.01  # the coarsest step of modification times on Linux's own file systems
 
 
 def resolve(path: PathLike) -> Path:
     """The path in a form that outlasts a change of directory."""
     return Path(os.path.realpath(os.path.expanduser(path)))
+
+
+def final_name(path: object) -> str:
+    """The name that the user gave to an output, from that of its draft."""
+    return re.sub(re.escape(PARTIAL) + "[0-9a-f]+/", "", str(path))
 
 
 def stamp(status: os.stat_result) -> Stamp:
@@ -140,7 +148,7 @@ def writing(path: Path, needed: int) -> Iterator[None]:
         if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
             raise no_space(path, needed, error.strerror) from error
         raise StorageError(
-            f"Cannot write {path}: {error.strerror or error}. Check the path and its permissions."
+            f"Cannot write {final_name(path)}: {error.strerror or error}. Check the path and its permissions."
         ) from error
 
 
@@ -154,8 +162,8 @@ def free_space(path: Path) -> int:
 
 def no_space(path: Path, needed: int, cause: str | None = "Not enough space") -> StorageError:
     return StorageError(
-        f"{cause} for {path}: {format_bytes(needed)} needed, {format_bytes(free_space(path))} free. "
-        "Free some space or choose a place on another disk."
+        f"{cause} for {final_name(path)}: {format_bytes(needed)} needed, "
+        f"{format_bytes(free_space(path))} free. Free some space or choose a place on another disk."
     )
 
 

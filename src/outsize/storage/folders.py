@@ -14,9 +14,7 @@ from pathlib import Path
 from typing import Self
 
 from outsize.storage import system
-from outsize.storage.files import PathLike, resolve, sync_path, writing
-
-PARTIAL = ".outsize-partial-"
+from outsize.storage.files import PARTIAL, PathLike, resolve, sync_path, writing
 
 
 class LockedFolder:
@@ -52,10 +50,10 @@ class LockedFolder:
 def _lock(folder: Path) -> int | None:
     """A descriptor that holds the folder's lock, or None if the folder is taken or gone."""
     with contextlib.ExitStack() as cleanup, contextlib.suppress(BlockingIOError, FileNotFoundError):
-        descriptor = os.open(folder / "lock", os.O_RDWR | os.O_CREAT, 0o600)
+        descriptor = os.open(folder / ".lock", os.O_RDWR | os.O_CREAT, 0o600)
         cleanup.callback(os.close, descriptor)
         fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        if os.path.samestat(os.fstat(descriptor), (folder / "lock").stat()):
+        if os.path.samestat(os.fstat(descriptor), (folder / ".lock").stat()):
             cleanup.pop_all()
             return descriptor
     return None

@@ -14,8 +14,7 @@ from outsize.storage.base import Index, Layout, Loan, Sink, Source
 from outsize.storage.boxes import ALIGNMENT, WINDOW, WORKSPACE
 from outsize.storage.chunked import digest
 from outsize.storage.files import changed, reading
-
-_HUGE_PAGE = 2 * 1024 * 1024  # touching one byte of a file may map this much around it
+from outsize.storage.raw import MappedLoan
 
 
 def _shared_map(array: Any) -> np.memmap | None:
@@ -47,36 +46,37 @@ class MemorySource(Source):
         box = np.asarray(self.array)[boxes.slices(start, out.shape)]
         if self._map is None:
             return boxes.narrow(box, out, self.name)
-        self.check()
         tile = [max(1, WINDOW // max(1, abs(stride))) for stride in box.strides]
         for _, place in boxes.tiles(box.shape, tile):
-            boxes.narrow(box[place], out[place], self.name)
-            self._drop(box[place])
+            loan = self._borrow(box[place])
+            boxes.narrow(loan.array, out[place], self.name)
+            loan.release()
 
     def lend(self, start: Index, size: Index) -> Loan | None:
         box = np.asarray(self.array)[boxes.slices(start, size)]
         if not (box.size and _lendable(box)):
             return None
         box.flags.writeable = False
-        if self._map is None:
-            return Loan(box)
-        self.check()
-        return _MapLoan(box, self)
+        return Loan(box) if self._map is None else self._borrow(box)
 
     def take(self, rows: np.ndarray, start: Index, out: np.ndarray) -> None:
         if out.size == 0:
             return
         if self._map is not None:
-            grid = boxes.fit(self.shape, WINDOW // self.dtype.itemsize)
+            grid = boxes.fit(self.shape, WINDOW // 2 // self.dtype.itemsize)
             return boxes.take_by_cells(self, rows, start, out, grid)
         band = np.asarray(self.array)[(slice(None), *boxes.slices(start, out.shape[1:]))]
         for _, place in boxes.tiles(out.shape, boxes.fit(out.shape, WINDOW // 4 // self.dtype.itemsize)):
             boxes.narrow(band[(rows[place[0]], *place[1:])], out[place], self.name)
 
-    def _drop(self, box: np.ndarray) -> None:
-        assert self._map is not None
-        (low, high), (first, last) = byte_bounds(box), byte_bounds(self._map)
-        system.drop_pages(max(first, low - low % _HUGE_PAGE), min(last, high + -high % _HUGE_PAGE))
+    def _borrow(self, box: np.ndarray) -> Loan:
+        """A box of the map, with its pages loaded until it is released."""
+        self.check()
+        again = system.map_again(box)
+        loan = MappedLoan(box if again is None else again)
+        with reading(self.path or Path(self.name)):
+            system.load_pages(*byte_bounds(loan.array))
+        return loan
 
     def memmap(self) -> np.memmap | None:
         if self._map is None or not isinstance(self.array, np.memmap):
@@ -97,16 +97,6 @@ class MemorySource(Source):
 
 def _lendable(array: np.ndarray) -> bool:
     return array.flags.c_contiguous and array.dtype.isnative and array.ctypes.data % ALIGNMENT == 0
-
-
-class _MapLoan(Loan):
-    def __init__(self, array: np.ndarray, owner: MemorySource) -> None:
-        self.array, self._owner = array, owner
-        with reading(Path(owner.name)):
-            system.load_pages(*byte_bounds(array))
-
-    def release(self) -> None:
-        self._owner._drop(self.array)
 
 
 class MemorySink(Sink):

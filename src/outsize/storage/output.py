@@ -13,8 +13,8 @@ from outsize.errors import StorageError
 from outsize.storage import boxes, trees
 from outsize.storage.base import Sink, Source
 from outsize.storage.contents import Spec, is_count
-from outsize.storage.files import PathLike, require_space, resolve, writing
-from outsize.storage.folders import PARTIAL, LockedFolder, move_into_place
+from outsize.storage.files import PARTIAL, PathLike, require_space, resolve, writing
+from outsize.storage.folders import LockedFolder, move_into_place
 from outsize.storage.formats import hdf5, npy, safetensors
 from outsize.storage.formats.zarr import writer as zarr
 from outsize.storage.formats.zarr.stores import DOCUMENTS, Folder, Remote, is_url
@@ -87,7 +87,7 @@ class Output:
                 raise StorageError(f"The folder {target.parent} does not exist. Create it first.")
             self._check_replaceable(target)
             folder = self._cleanup.enter_context(LockedFolder(target.parent, PARTIAL))
-            self._draft_path = folder.path / f"draft{target.suffix}"
+            self._draft_path = folder.path / target.name
             if self._format is zarr:  # whose size is not known until it is compressed
                 self._draft_path.mkdir()
                 self._draft = zarr.Draft(Folder(self._draft_path), specs, metadata, self._lone)

@@ -67,7 +67,7 @@ class Placement:
             block = [min(chunk, n - first) for chunk, n, first in zip(self.chunks, self.shape, origin)]
             before = sum(origin[k] * self.strides[k] * math.prod(block[:k]) for k in range(len(block)))
             strides = boxes.c_strides(block, self.dtype.itemsize)
-            part = tuple(axis.stop - axis.start for axis in place[:-1])
+            part = boxes.size_of(place)
             yield place, Extent(self.offset + before + boxes.dot(inside, strides), part, strides, self.dtype)
 
 
@@ -106,7 +106,7 @@ class RawSource(Source):
     def take(self, rows: np.ndarray, start: Index, out: np.ndarray) -> None:
         if out.size == 0:
             return
-        order, elements = self.layout.order, WINDOW // self.dtype.itemsize
+        order, elements = self.layout.order, WINDOW // 2 // self.dtype.itemsize
         if self.placement.chunks is not None:
             return boxes.take_by_cells(self, rows, start, out, boxes.fit(self.placement.chunks, elements))
         if order[0] != 0:

@@ -16,8 +16,8 @@ from numpy.typing import DTypeLike
 from outsize.errors import StorageError, format_bytes
 from outsize.storage import boxes, system
 from outsize.storage.base import Index
-from outsize.storage.files import File, PathLike, nearest_folder, require_space, resolve, writing
-from outsize.storage.folders import PARTIAL, LockedFolder, move_into_place, sweep
+from outsize.storage.files import PARTIAL, File, PathLike, nearest_folder, require_space, resolve, writing
+from outsize.storage.folders import LockedFolder, move_into_place, sweep
 from outsize.storage.formats import npy
 from outsize.storage.raw import Placement, RawSink, RawSource
 
@@ -73,7 +73,7 @@ class DurableArray(_WorkArray):
                 path.parent.mkdir(parents=True, exist_ok=True)
                 with LockedFolder(path.parent, PARTIAL) as folder:
                     require_space(path, placement.end)
-                    draft = File.create(folder.path / "draft", header, placement.end)
+                    draft = File.create(folder.path / path.name, header, placement.end)
                     move_into_place(draft.path, path, overwrite=False)
         found = File.snapshot(path)
         if found.size != placement.end or found.read(0, len(header)) != header:
@@ -141,7 +141,11 @@ class Scratch:
                 folder = _folders[key] = LockedFolder(self.directory, _PREFIX)
             suffix = ".npy" if header.startswith(npy.MAGIC) else ".bin"
             path = folder.path / f"{secrets.token_hex(8)}{suffix}"
-            array = ScratchArray(File.create(path, header, placement.end), placement)
+            try:
+                array = ScratchArray(File.create(path, header, placement.end), placement)
+            except BaseException:
+                del folder  # which the traceback would keep
+                raise
             self._sizes[path] = nbytes
             weakref.finalize(array, self._discard, path, folder, os.getpid())
         return array

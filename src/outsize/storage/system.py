@@ -9,17 +9,22 @@ import weakref
 from pathlib import Path
 
 import numpy as np
+from numpy.lib.array_utils import byte_bounds
 
 LINUX = sys.platform == "linux"
 UNSUPPORTED = (errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOLCK)
 
 _MADV_POPULATE_READ = 22
 _SYNC_WAIT, _SYNC_WRITE = 1, 2
+_MREMAP_MAYMOVE = 1
 _AT_FDCWD = -100
 
 _libc = ctypes.CDLL(None, use_errno=True)
-_libc.mmap.restype = ctypes.c_void_p
 _long, _pointer = ctypes.c_int64, ctypes.c_void_p
+_FAILED = _pointer(-1).value
+_libc.mmap.restype = _pointer
+if LINUX:
+    _libc.mremap.restype = _pointer
 
 
 def _call(name: str, *arguments: object) -> bool:
@@ -50,9 +55,25 @@ def map_bytes(descriptor: int, offset: int, length: int) -> np.ndarray | None:
     address = _libc.mmap(
         None, _long(lead + length), mmap.PROT_READ, mmap.MAP_SHARED, descriptor, _long(offset - lead)
     )
-    if address == _pointer(-1).value:
+    if address == _FAILED:
         return None
     return np.asarray(_Map(address, lead + length))[lead:]
+
+
+def map_again(view: np.ndarray) -> np.ndarray | None:
+    """A view of a shared map, through a second map of just its pages. None if there is no such call.
+
+    Touching a byte of the first map may load 2 MiB around it, which then stay; this one goes with the view.
+    """
+    if not LINUX:
+        return None
+    low, high = byte_bounds(view)
+    low -= low % mmap.PAGESIZE
+    address = _libc.mremap(_pointer(low), _long(0), _long(high - low), _MREMAP_MAYMOVE)
+    if address == _FAILED:
+        return None
+    memory = np.asarray(_Map(address, high - low))
+    return np.ndarray(view.shape, view.dtype, memory, view.ctypes.data - low, view.strides)
 
 
 def _advise(low: int, high: int, advice: int) -> bool:

@@ -6,6 +6,7 @@ datasets are read and written as raw data, and deflated chunks are inflated here
 
 import contextlib
 import functools
+import io
 import threading
 import zlib
 from collections.abc import Hashable, Iterator
@@ -18,7 +19,7 @@ from outsize.errors import StorageError
 from outsize.storage import boxes, cf, system
 from outsize.storage.base import Index, Sink, Source
 from outsize.storage.boxes import Shape
-from outsize.storage.chunked import ChunkedSource, Decoder, plan_cells
+from outsize.storage.chunked import CELL, ChunkedSource, Decoder, plan_cells
 from outsize.storage.contents import (
     MAX_DEPTH,
     MAX_MEMBERS,
@@ -34,7 +35,7 @@ from outsize.storage.contents import (
     require_numeric,
     text_items,
 )
-from outsize.storage.files import File, resolve, sync_path, writing
+from outsize.storage.files import File, resolve, sync_path, write_from, writing
 from outsize.storage.formats import npy
 from outsize.storage.raw import WRITE_BEHIND, Placement, RawSink, RawSource
 
@@ -195,11 +196,10 @@ class _Dataset(ChunkedSource):
         length = size + 4 * (_FLETCHER32 in before_deflate)
         try:
             skipped, data = dataset.id.read_direct_chunk(origin)
-            inflater = zlib.decompressobj()
-            inflated = np.frombuffer(inflater.decompress(data, length + 1), np.uint8)
+            inflated = _inflate_exactly(data, length)
         except (OSError, RuntimeError, ValueError, MemoryError, zlib.error):
             return None
-        if skipped or not inflater.eof or len(inflated) != length:
+        if skipped or inflated is None:
             return None
         if _SHUFFLE not in before_deflate:
             return inflated[:size]
@@ -212,6 +212,19 @@ class _Dataset(ChunkedSource):
 
     def identity(self) -> Hashable:
         return str(self.path), self.inner_path, *(file.stamp for file in (self.file, *self.others))
+
+
+def _inflate_exactly(data: bytes, length: int) -> np.ndarray | None:
+    """None if the stream has another length. It goes in pieces, since zlib holds its output twice."""
+    inflater, inflated, consumed, filled = zlib.decompressobj(), np.empty(length, np.uint8), 0, 0
+    while not inflater.eof:
+        given = data[consumed : consumed + CELL // 2]
+        piece = inflater.decompress(given, CELL // 2)
+        if not (given or piece) or filled + len(piece) > length:
+            return None
+        inflated[filled : filled + len(piece)] = np.frombuffer(piece, np.uint8)
+        consumed, filled = consumed + len(given) - len(inflater.unconsumed_tail), filled + len(piece)
+    return inflated if filled == length else None
 
 
 def _other_files(dataset: Any, path: Path, name: str) -> list[Path]:
@@ -229,12 +242,39 @@ def _other_files(dataset: Any, path: Path, name: str) -> list[Path]:
     return sorted(found)
 
 
+class _DeferringErrors(io.FileIO):
+    """Raises a failed write only on closing, since the library cannot close a file after seeing one."""
+
+    failure: OSError | None = None
+
+    def write(self, data: Any) -> int:
+        memory = memoryview(data).cast("B")
+        try:
+            write_from(self.fileno(), memory, self.tell())
+        except OSError as error:
+            self.failure = error
+        self.seek(len(memory), io.SEEK_CUR)
+        return len(memory)
+
+    def truncate(self, size: int | None = None) -> int:
+        try:
+            return super().truncate(size)
+        except OSError as error:
+            self.failure = error
+            return 0
+
+    def __exit__(self, *exception: Any) -> None:
+        self.close()
+        if self.failure:
+            raise self.failure
+
+
 def create(path: Path, specs: dict[str, Spec], metadata: dict[str, str]) -> list[Sink]:
-    """All space is claimed now, because the library does not recover from a disk that fills up under it."""
+    """All space is claimed now, so that the disk cannot fill up under the library later."""
     h5py = _h5py()
     check_path_keys(specs)
     offsets = {}
-    with h5py.File(path, "x") as root:
+    with _DeferringErrors(path, "x+") as draft, h5py.File(draft, "w") as root:
         root.attrs.update(metadata)
         for key, spec in specs.items():
             properties = h5py.h5p.create(h5py.h5p.DATASET_CREATE)
@@ -243,7 +283,9 @@ def create(path: Path, specs: dict[str, Spec], metadata: dict[str, str]) -> list
             dataset = root.create_dataset(
                 key, spec.shape, spec.dtype, chunks=chunks, dcpl=properties, fill_time="never"
             )
-            offsets[key] = None if chunks else dataset.id.get_offset() or 0
+            if not spec.shape:
+                dataset[()] = np.zeros((), spec.dtype)  # h5py does not allocate a scalar early
+            offsets[key] = dataset.id.get_offset() if dataset.size else 0  # None if it has chunks
     file = File(path, path.stat().st_size)
     with open(path, "r+b") as stream:
         system.allocate(stream.fileno(), file.size)

@@ -17,8 +17,7 @@ from urllib.parse import quote
 
 from outsize.errors import StorageError
 from outsize.storage.contents import MAX_JSON, damaged, optional
-from outsize.storage.files import changed, reading, stamp
-from outsize.storage.folders import PARTIAL
+from outsize.storage.files import PARTIAL, changed, reading, stamp
 
 DOCUMENTS = ("zarr.json", ".zarray", ".zgroup")
 PATIENCE = 15.0  # the seconds to wait for a first reply, besides one for each MiB; each retry doubles it
