@@ -1,13 +1,15 @@
 """The anchors of a graph that are still to be scheduled, and what each of them waits for."""
 
+import contextlib
+import dataclasses
 import math
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 from outsize.planning.anchors import find_anchors
 from outsize.planning.costs import COPY, DISPATCH, READ, WRITE, Body, Total
-from outsize.planning.places import Place, Resources, Space
+from outsize.planning.places import ON_DISK, Place, Resources, Space
 from outsize.planning.pulling import Piece, Puller, Region
 from outsize.program.graph import Graph, Node, Value, derived, flatten_function
 from outsize.tiling.rules import Cell, Kind, Tiling, tiling_of
@@ -57,7 +59,7 @@ class Agenda:
         self._followers: dict[Node, set[Node]] = defaultdict(set)
         effects = [node for node in graph.nodes if node.has_effects]
         self._previous_effect = dict(zip(effects[1:], effects))
-        for node in sorted(self.anchors, key=lambda node: node.order):
+        for node in sorted(self.anchors):
             if node in self.procedures:
                 self._store_operands(node)
             self._enter(node)
@@ -191,6 +193,19 @@ class Agenda:
             is_light = value.node is not None and value.node not in self.anchors
             if is_light or (node.primitive is reshaped_p and not self.place(value).is_plain):
                 node.inputs[i] = self._stored(value, node)
+
+    @contextlib.contextmanager
+    def supposing(self, node: Node, stored: Collection[Value]) -> Iterator[None]:
+        """Within the block, the results of ``node`` are wanted, and some values are in plain files."""
+        actual = self.puller, self.places, self.outputs
+        anchors = self.anchors | {value.node for value in stored if value.node}
+        self.puller = dataclasses.replace(self.puller, anchors=anchors)
+        self.places = {**self.places, **dict.fromkeys(stored, ON_DISK)}
+        self.outputs = self.outputs.union(node.outputs)
+        try:
+            yield
+        finally:
+            self.puller, self.places, self.outputs = actual
 
     def stage(self, node: Node, operands: Iterable[Value]) -> None:
         """Have an anchor read these operands from plain copies."""

@@ -172,6 +172,7 @@ class Model:
         entries = self.body.region.entries
         last_use = {value: i for i, entry in enumerate(entries) for value in entry.inputs}
         self.temporaries, self.largest, self.workspace = Polynomial(), Polynomial(), Polynomial()
+        self.held = 0
         alive: Counter[Moving] = Counter()
         deaths = defaultdict(list)
         given = {piece.value for piece in self.body.results}
@@ -181,7 +182,7 @@ class Model:
             made = [Piece(value, entry.box(value)) for value in entry.node.outputs]
             self.work.add(made[0].box if made else (), COPY / 10)
             touched = Polynomial()
-            touched[()] = tiling.held
+            self.held = max(self.held, tiling.held)
             for value, box in (*zip(entry.inputs, entry.boxes), *made):
                 moving, across = _split(box)
                 touched[moving] += across * max(value.dtype.itemsize, 4) * tiling.workspace
@@ -202,12 +203,14 @@ class Model:
 
     def temporary_bytes(self, block: Sizes, tile: Sizes) -> float:
         """An estimate of what XLA will report, taking nothing to be fused."""
-        return self.temporaries(block) + (self.buffers(block) + self.states(tile) if block != tile else 0)
+        copies = self.buffers(block) + self.states(tile) if block != tile else self.buffers(tile) / 16
+        return self.held + self.temporaries(block) + copies + 1
 
     def most_temporary_bytes(self, tile: Sizes) -> float:
         """A bound so generous that a kernel which fits with it need not be measured."""
         return 4 * (
-            self.temporaries(tile)
+            self.held
+            + self.temporaries(tile)
             + self.buffers(tile)
             + self.states(tile)
             + self.workspace(tile)

@@ -34,11 +34,11 @@ class Fusion:
         self._exact: set[Node] = set()  # members that can be asked for their own cell only
         self._carried: set[tuple[int | None, bool]] = set()
         self._refused: set[tuple[Node, Cell]] = set()
-        self._waiting: list[tuple[float, int, Node]] = []
+        self._waiting: list[Node] = []
         self._seen: set[Value] = set()
         self._join(seed, cell, 0)
         while self._waiting:
-            node = heapq.heappop(self._waiting)[2]
+            node = heapq.heappop(self._waiting)
             if node not in self.cells and (matched := self._match(node)):
                 self._join(node, matched, 0)
 
@@ -150,7 +150,7 @@ class Fusion:
         if piece.loops and piece.value not in self._seen:
             self._seen.add(piece.value)
             for user in self.agenda.users[piece.value]:
-                heapq.heappush(self._waiting, (user.order, id(user), user))
+                heapq.heappush(self._waiting, user)
 
 
 def _moves_alike(own: Box, asked: Box) -> bool:

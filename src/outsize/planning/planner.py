@@ -124,7 +124,7 @@ class _Planning:
                 assert value.node
                 graph.nodes.append(value.node)
             self.places[value] = place
-        graph.nodes.sort(key=lambda node: node.order)
+        graph.nodes.sort()
 
     def plan(self) -> Plan:
         budget = self.resources.budget

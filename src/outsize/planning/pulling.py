@@ -92,7 +92,7 @@ class Puller:
     def pull(self, targets: Mapping[Node, Cell], members: Collection[Node] = ()) -> Region:
         """The region that computes each target at its cell. Anchors among ``members`` are pulled through."""
         cells: dict[Node, list[Cell]] = {node: [cell] for node, cell in targets.items()}
-        waiting = [(-node.order, id(node), node) for node in cells]
+        waiting = [(-node.order, node.serial, node) for node in cells]
         heapq.heapify(waiting)
         reads: dict[Value, list[Box]] = {}
         entries = []
@@ -110,7 +110,7 @@ class Puller:
                         reads.setdefault(value, []).append(self._worth_reading(value, box))
                     elif not self._has_given(maker, targets.get(maker), value, box):
                         if maker not in cells:
-                            heapq.heappush(waiting, (-maker.order, id(maker), maker))
+                            heapq.heappush(waiting, (-maker.order, maker.serial, maker))
                         cells.setdefault(maker, []).append(self.tiling(maker).cell_for(value, box))
         pieces = [Piece(value, box) for value, boxes in reads.items() for box in self._merged(boxes)]
         return Region(entries[::-1], pieces)

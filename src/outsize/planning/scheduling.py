@@ -1,23 +1,23 @@
 """Dividing the anchors of a graph into passes, and ordering them."""
 
 import contextlib
+import functools
 import heapq
 import itertools
-from collections.abc import Iterator, Mapping
-from typing import NamedTuple
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 from outsize.planning.agenda import Agenda
-from outsize.planning.costs import READ, WRITE, Body, Model
+from outsize.planning.costs import Body, Model
 from outsize.planning.fusion import Fusion
-from outsize.planning.places import ON_DISK
-from outsize.planning.pulling import Puller
 from outsize.planning.tiles import Search, Tiles
-from outsize.program.graph import Node, Value
+from outsize.program.graph import Node, Value, derived
 from outsize.tiling.rules import Cell, Kind
 from outsize.tiling.spans import UnrelatedLoops, looped
 from outsize.tiling.stored import store_p
 
-_MOST_LOOPS, _MOST_FACTORS = 4, 5
+_MOST_LOOPS, _MOST_FACTORS, _MOST_VIEWS = 4, 5, 4
 _EFFICIENT = 1.5  # a pass within this of its ideal time is not worth improving
 
 
@@ -45,7 +45,7 @@ class Scheduler:
     def __iter__(self) -> Iterator[Draft | Node]:
         agenda = self.agenda
         while agenda.ready:
-            ready = sorted(agenda.ready, key=lambda node: node.order)
+            ready = sorted(agenda.ready)
             # Small work goes first, so that it never keeps an anchor out of a loop over large data.
             step: Draft | Node | None = self._segment([node for node in ready if self._is_small(node)])
             if step is None:
@@ -73,10 +73,9 @@ class Scheduler:
     def _segment(self, ready: list[Node]) -> Draft | None:
         """A pass with no loop, over as many small anchors as are worth loading together."""
         agenda, members = self.agenda, dict[Node, Cell]()
-        waiting, loaded = [(node.order, id(node), node) for node in ready], 0
-        heapq.heapify(waiting)
+        waiting, loaded = sorted(ready), 0
         while waiting:
-            node = heapq.heappop(waiting)[2]
+            node = heapq.heappop(waiting)
             loaded += agenda.outlines[node].loaded
             if members and loaded > self.resources.small and not self.whole:
                 break
@@ -86,7 +85,7 @@ class Scheduler:
             for follower in agenda.followers(node):
                 waits = agenda.waits[follower]
                 if self._is_small(follower) and all(n in members and not agenda.is_barrier(n) for n in waits):
-                    heapq.heappush(waiting, (follower.order, id(follower), follower))
+                    heapq.heappush(waiting, follower)
         while members:
             if draft := self._draft(members, self.resources.budget if self.whole else self.resources.working):
                 return draft
@@ -131,7 +130,7 @@ class Scheduler:
     def _best(self, seed: Node, room: int) -> tuple[Draft | None, float]:
         """The pass that saves most over running its members one by one, and the seconds of the seed alone."""
         outlines = self.agenda.outlines
-        best, most_saved, fastest = None, -float("inf"), float("inf")
+        best, most_saved, fastest = None, -math.inf, math.inf
         for count in range(1, _MOST_LOOPS + 1):
             drafts = [
                 (d, cell) for cell in self._cells(seed, count) if (d := self._draft({seed: cell}, room))
@@ -169,38 +168,38 @@ class Scheduler:
 
     def _repair(self, seed: Node, seconds: float) -> bool:
         """Store what stands between a slow or oversized anchor and its data, if that would pay."""
-        agenda = self.agenda
-        outline = agenda.outlines[seed]
+        agenda, small = self.agenda, self.resources.small
         if self._draft({seed: agenda.tiling(seed).whole_cell()}, self.resources.working):
             return False
-        views = [
-            n for n in outline.light if agenda.tiling(n).view and n.outputs[0].nbytes > self.resources.small
-        ]
-        awkward = [
-            value
-            for value in dict.fromkeys(seed.inputs)
-            if value.nbytes > self.resources.small
-            and (not agenda.place(value).is_plain or (value.node and value.node not in agenda.anchors))
-        ]
-        copying = outline.ideal + 2 * (READ + WRITE) * sum(value.nbytes for value in awkward)
-        if not awkward or self._seconds_if_stored(seed, awkward) + copying >= seconds:
+
+        def awkward(node: Node) -> list[Value]:
+            large = [value for value in dict.fromkeys(node.inputs) if value.nbytes > small]
+            return [
+                v for v in large if not agenda.place(v).is_plain or (v.node and v.node not in agenda.anchors)
+            ]
+
+        # Each repair: what the seed would read stored, what would be copied for that, and the change.
+        repairs: list[tuple[list[Value], list[Value], Callable[[], None]]] = [
+            (node.outputs, awkward(node), functools.partial(agenda.make_view, node))
+            for node in reversed(agenda.outlines[seed].light)
+            if agenda.tiling(node).view and node.outputs[0].nbytes > small
+        ][:_MOST_VIEWS]
+        if seed.primitive is not store_p and (operands := awkward(seed)):
+            repairs.append((operands, operands, functools.partial(agenda.stage, seed, operands)))
+        if not repairs:
             return False
-        if seed.primitive is not store_p:
-            agenda.stage(seed, awkward)
-        elif views:
-            agenda.make_view(views[-1])
-        else:
+        costs = [
+            self._fastest(seed, stored)
+            + sum(self._fastest(derived(store_p, v, seed, seed.order).node) for v in copied)
+            for stored, copied, _ in repairs
+        ]
+        if min(costs) >= seconds and seconds < math.inf:
             return False
+        repairs[costs.index(min(costs))][2]()
         return True
 
-    def _seconds_if_stored(self, node: Node, operands: list[Value]) -> float:
-        agenda = self.agenda
-        actual, places = agenda.puller, agenda.places
-        agenda.places = {**places, **dict.fromkeys(operands, ON_DISK)}
-        stopped = {value.node for value in operands if value.node}
-        agenda.puller = Puller(agenda.tiling, agenda.anchors | stopped, agenda.place, actual.small)
-        try:
-            found = [search.best(self.resources.budget * 19 // 20) for search in self._searches(node)]
-            return min((tiles.seconds for tiles in found if tiles), default=float("inf"))
-        finally:
-            agenda.puller, agenda.places = actual, places
+    def _fastest(self, node: Any, stored: Sequence[Value] = ()) -> float:
+        """The seconds of a node by itself, if it could read some values from plain files."""
+        with self.agenda.supposing(node, stored):
+            found = [search.best(self.resources.working) for search in self._searches(node)]
+        return min((tiles.seconds for tiles in found if tiles), default=math.inf)

@@ -1,6 +1,7 @@
 """A jaxpr as a flat graph: calls inlined, common subexpressions merged, dead code dropped."""
 
 import functools
+import itertools
 import math
 import os
 from collections.abc import Callable, Hashable, Iterable, Sequence
@@ -50,6 +51,11 @@ class Node:
     eqn: JaxprEqn | None = None
     order: float = 0  # operands come before their users
     outputs: list[Value] = field(default_factory=list)
+    serial: int = field(default_factory=itertools.count().__next__)
+
+    def __lt__(self, other: "Node") -> bool:
+        """The same order in every process, so that equal programs get equal plans."""
+        return (self.order, self.serial) < (other.order, other.serial)
 
     @property
     def name(self) -> str:
