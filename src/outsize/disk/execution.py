@@ -1,6 +1,7 @@
 """Planning and running a traced program on arrays of any kind."""
 
 import functools
+import os
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -31,6 +32,9 @@ class Options:
     budget: int
     scratch: Scratch
     progress: bool | None = None
+    resume: str | os.PathLike[str] | None = None  # the folder that keeps the state of the run
+    cluster: Any = None  # a `dask.distributed.Client`
+    budget_is_default: bool = False  # the user named no budget
 
 
 class Executable:
