@@ -62,6 +62,7 @@ EXACT = {
     "copies": (0, lambda xp, x: [xp.tile(x, (2, 2)), xp.repeat(x, 2, axis=0), xp.stack([x, x], 1)]),
     "roll": (0, lambda xp, x: [xp.roll(x, 2, axis=0), x[:3], x[1:-1, ::2], x[:, np.array([2, 0])]]),
     "quantiles": (1, lambda xp, x: [xp.percentile(x, 30), xp.nanmedian(x[:, 0])]),
+    "stencils": (0, lambda xp, x: [xp.diff(x, 3, axis=0), x[2:] - 2 * x[1:-1] + x[:-2]]),
     "covariance": (0, lambda xp, x: xp.cov(x.T)),
     "needs two": (2, lambda xp, x: [xp.diff(x[:, 0]).max(), xp.linspace(0, 1, x.shape[0])]),
     "histogram": (1, lambda xp, x: xp.histogram(x, 4, (0.0, 2.0))[0]),

@@ -3,7 +3,7 @@
 import ast
 import operator
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import lru_cache
 from typing import Any
 
@@ -23,6 +23,20 @@ def shape_of(atom: Any) -> tuple[Dim, ...]:
 def symbols_in(text: object) -> list[str]:
     """The sizes that a dimension, a shape or a message mentions, in order."""
     return list(dict.fromkeys(re.findall(r"\bsize\d+\b", str(text))))
+
+
+def choices_in(text: str) -> Iterator[tuple[str, str, str]]:
+    """Each ``min(a, b)`` or ``max(a, b)`` of sizes in a message, as the function and its operands."""
+    for match in re.finditer(r"\b(min|max)\(", text):
+        depth, comma = 0, 0
+        for at, character in enumerate(text[match.end() :], match.end()):
+            depth += (character == "(") - (character == ")")
+            if character == "," and depth == 0:
+                comma = at
+            elif depth < 0:
+                if comma and symbols_in(text[match.end() : at]):
+                    yield match[1], text[match.end() : comma], text[comma + 1 : at].strip()
+                break
 
 
 def _at_corners(operation: Callable[[int, int], int]) -> Callable[[Range, Range], Range]:

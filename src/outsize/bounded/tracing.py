@@ -20,7 +20,7 @@ from jax.extend import source_info_util
 
 from outsize.bounded.checks import SizeError
 from outsize.bounded.primitives import define_size_p
-from outsize.bounded.symbols import Dim, evaluate_at, extent, symbols_in
+from outsize.bounded.symbols import Dim, choices_in, evaluate_at, extent, symbols_in
 from outsize.errors import OutsizeError, UnsupportedError
 from outsize.program.tracing import Program, trace
 
@@ -55,11 +55,15 @@ class Sizes:
     def __init__(self) -> None:
         self.aliases: dict[str, str] = {}
         self.minimums: dict[str, Minimum] = {}
+        self.identities: dict[str, str] = {}
         self._contexts = contextlib.ExitStack()
         self._start_again()
 
     def _start_again(self) -> None:
-        self.scope = SymbolicScope([f"{name} >= {least.count}" for name, least in self.minimums.items()])
+        self.scope = SymbolicScope(
+            [f"{name} >= {least.count}" for name, least in self.minimums.items()]
+            + [f"{term} == {value}" for term, value in self.identities.items()]
+        )
         self.origins: dict[str, str] = {}
         self.bounds: dict[str, int] = {}
         self._interned: dict[Hashable, str] = {}
@@ -113,7 +117,7 @@ class Sizes:
             except OutsizeError:
                 raise
             except Exception as error:
-                if not (self._assume_equal(error) or self._assume_large(error)):
+                if not (self._assume_equal(error) or self._respell(error) or self._assume_large(error)):
                     self._explain(error)
                     raise
             self._start_again()
@@ -134,7 +138,7 @@ class Sizes:
             raise
 
     def _mentioned(self, error: Exception) -> list[str]:
-        return [name for name in self.origins if name in symbols_in(error)]
+        return [name for name in self.origins if name in symbols_in(_reason(error))]
 
     def _assume_equal(self, error: Exception) -> bool:
         if isinstance(error, jax.errors.InconclusiveDimensionOperation):
@@ -152,21 +156,33 @@ class Sizes:
         self.aliases[names[1]] = names[0]
         return True
 
-    def _assume_large(self, error: Exception) -> bool:
-        comparison = re.search(r"comparison '(.+?)' ([<>]=?) '(.+?)' is inconclusive", str(error))
-        line, is_users_comparison = _culprit(error)
-        if not comparison or len(names := symbols_in(comparison[0])) != 1 or is_users_comparison:
+    def _respell(self, error: Exception) -> bool:
+        """JAX gives ``x[2:]`` the size ``n - min(n, 2)``, and ``x[:-2]`` the equal ``max(0, n - 2)``."""
+        if isinstance(error, jax.errors.InconclusiveDimensionOperation):
             return False
-        (name,), (left, relation, right) = names, comparison.groups()
+        known = len(self.identities)
+        for function, left, right in choices_in(_reason(error)):
+            if function == "min":
+                size, limit = symbolic_shape(f"{left}, {right}" if symbols_in(left) else f"{right}, {left}")
+                self.identities.setdefault(f"min({left}, {right})", f"{size} - max(0, {size - limit})")
+        return len(self.identities) > known
 
-        def holds(count: int) -> bool:
-            return _COMPARISONS[relation](evaluate_at(left, name, count), evaluate_at(right, name, count))
-
-        least = bisect.bisect_left(range(_HUGE), True, lo=1, key=lambda count: holds(count) == holds(_HUGE))
+    def _assume_large(self, error: Exception) -> bool:
+        """Take the comparisons that JAX could not decide to come out as they do for large sizes."""
+        line, is_users_comparison = _culprit(error)
+        reason = _reason(error)
+        if len(names := symbols_in(reason)) != 1 or is_users_comparison:
+            return False
+        (name,) = names
+        comparisons = re.findall(r"comparison '(.+?)' ([<>]=?) '(.+?)' is inconclusive", reason)
         known = self.minimums[name].count if name in self.minimums else 1
+        least = max((_settles_at(name, *each) for each in comparisons), default=0)
+        if least <= known:
+            least = max((_settles_at(name, a, ">=", b) for _, a, b in choices_in(reason)), default=0)
         if not known < least <= self.bounds.get(name, 0):
             return False
         self.minimums[name] = Minimum(least, line)
+        self.identities.clear()  # Their terms may no longer exist.
         return True
 
     def _explain(self, error: Exception) -> None:
@@ -177,7 +193,7 @@ class Sizes:
         names = self._mentioned(error)
         if isinstance(error, OutsizeError) or not (names or "_DimExpr" in str(error)):
             return
-        reason = re.split(r"\n(?:Using symbolic scope|This error arises)", str(error))[0]
+        reason = _reason(error)
         legend = "".join(f"\n  {name} comes from {self.origins[name]}" for name in names or self.origins)
         where = _culprit(error)[0]
         if names and re.search(r"shape|type", reason) and type(error) in (TypeError, ValueError):
@@ -187,6 +203,19 @@ class Sizes:
             "In place of len(x) use x.shape[0], which jnp.asarray turns into a value for jnp.where or "
             "lax.cond. Otherwise return the array from oz.dynamic, and go on with its to_array()."
         ) from error
+
+
+def _reason(error: Exception) -> str:
+    return re.split(r"\n(?:Using symbolic scope|This error arises)", str(error))[0]
+
+
+def _settles_at(symbol: str, left: str, relation: str, right: str) -> int:
+    """The size from which a comparison no longer changes."""
+
+    def holds(count: int) -> bool:
+        return _COMPARISONS[relation](evaluate_at(left, symbol, count), evaluate_at(right, symbol, count))
+
+    return bisect.bisect_left(range(_HUGE), True, lo=1, key=lambda count: holds(count) == holds(_HUGE))
 
 
 def _culprit(error: Exception) -> tuple[str, bool]:
