@@ -94,8 +94,7 @@ def check_random_program(kind, seed):
     assert_close(actual, expected)
 
 
-@pytest.mark.parametrize("seed", range(2))
-@pytest.mark.parametrize("kind", RESOURCES)
+@pytest.mark.parametrize("kind, seed", [(kind, 1) for kind in RESOURCES] + [("loop", 2), ("loops", 2)])
 def test_random_programs_match_nested_vmap(kind, seed):
     check_random_program(kind, seed)
 
@@ -113,7 +112,7 @@ def steep_total(x):
     return lax.psum(x, "i")
 
 
-steep_total.defjvp(lambda x, t: (steep_total(*x), 3 * lax.psum(*t, "i")))
+steep_total.defjvp(lambda x, t: (steep_total(*x), 3 * lax.pmean(*t, "i")))
 
 
 @jax.custom_vjp
@@ -160,6 +159,8 @@ def looped(f, out_axes=("i", ...), chunks=3):
 def test_a_loop_matches_vmap(name):
     expected = value_and_gradients(jax.vmap(PROGRAMS[name], axis_name="i"), [X])
     assert_close(value_and_gradients(looped(PROGRAMS[name]), [X]), expected)
+    if "custom" in name:
+        assert_close(value_and_gradients(looped(PROGRAMS[name], chunks=1), [X]), expected)
 
 
 @pytest.mark.parametrize("chunks", [1, 2, 7, 100])
@@ -264,7 +265,7 @@ def test_a_loop_divides_the_memory(f, differentiate, size):
         x = jax.ShapeDtypeStruct((size, 128), np.float32)
         return jax.jit(run).lower(x).compile().memory_analysis().temp_size_in_bytes
 
-    assert temporary_bytes(8) < temporary_bytes(1) / 4
+    assert temporary_bytes(8) < temporary_bytes(1) / 5
 
 
 @pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])

@@ -37,7 +37,8 @@ def run_pass(
     ``reductions`` has the kind of each reduction and the type of its result. A shorter last chunk runs on
     its own, since padding could reach a gradient as a NaN.
     """
-    length = -(-axis.size // axis.resources.chunks)
+    # Rounding down keeps the last chunk small, which matters since XLA may run it beside the loop.
+    length = max(axis.size // axis.resources.chunks, 1)
     count, rest = divmod(axis.size, length)
 
     # Without the checkpoint, a gradient would keep the intermediate values of every chunk.

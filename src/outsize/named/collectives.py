@@ -9,14 +9,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.extend import linear_util
 from jax.extend.core import JaxprEqn
 
 from outsize.errors import UnsupportedError
 from outsize.named.axes import AxisError
 from outsize.named.reductions import REDUCTIONS
-from outsize.named.variation import names_of, within
+from outsize.named.variation import names_of, with_axes, within
 from outsize.program.interpreter import Interpreter, bind, source_line
 from outsize.program.staging import trace_flat
+
+_DERIVATIVE_RULES = ("jvp_jaxpr_fun", "fwd_jaxpr_thunk")
 
 
 class Simplifier(Interpreter):
@@ -108,4 +111,12 @@ def _checkpoint(self: Simplifier, eqn: JaxprEqn, *operands: Any) -> list[Any]:
 def _keep_derivative(self: Simplifier, eqn: JaxprEqn, *operands: Any) -> list[Any]:
     body = eqn.params["call_jaxpr"]
     simplified = trace_flat(functools.partial(self.run, body), body.in_avals, body.jaxpr.debug_info)
-    return bind(eqn, operands, call_jaxpr=simplified)
+    rules = {key: _with_names(eqn.params[key], self.sizes) for key in _DERIVATIVE_RULES if key in eqn.params}
+    return bind(eqn, operands, call_jaxpr=simplified, **rules)
+
+
+def _with_names(rule: linear_util.WrappedFun, sizes: Mapping[str, Any]) -> linear_util.WrappedFun:
+    """JAX traces a derivative rule when it is first needed, which is after the names have gone."""
+    return linear_util.wrap_init(
+        lambda *args: with_axes(sizes, lambda: rule.call_wrapped(*args)), debug_info=rule.debug_info
+    )

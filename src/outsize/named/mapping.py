@@ -164,7 +164,7 @@ class _Call:
     def result(self) -> Any:
         axes = [Axis(name, size, self.resources[name]) for name, size in self.sizes.items()]
         mapped = trace_flat(_map_axes(self.body, axes, self.inputs, self.outputs), self.avals)
-        return self.program.out_tree.unflatten(Simplifier({}).run(mapped, *self.leaves))
+        return self.program.out_tree.unflatten(Simplifier(self.sizes).run(mapped, *self.leaves))
 
     def _trace(self, f: Callable[..., Any], elements: tuple[Any, ...]) -> Program:
         try:
