@@ -4,6 +4,7 @@ import json
 import os
 import resource
 import zipfile
+from concurrent.futures import ThreadPoolExecutor
 
 import h5py
 import ml_dtypes
@@ -16,7 +17,7 @@ import xarray
 from outsize.errors import StorageError
 from outsize.storage import open_source
 from outsize.storage.formats import npz
-from tests.storage.helpers import assert_reads_as, assert_same, load, run_python, sample
+from tests.storage.helpers import assert_reads_as, assert_same, load, run_python, sample, save
 
 RECORD = np.dtype(
     [("id", ">i8"), ("label", "U3"), ("at", "f4", (2, 3)), ("inner", [("flag", "?")])], align=True
@@ -370,3 +371,19 @@ def test_optional_libraries_are_imported_late_and_their_absence_is_explained(tmp
     output = run_python(script, tmp_path / "x.h5", tmp_path / "x.zarr")
     assert "pip install h5py" in output and "pip install tensorstore zarr" in output
     assert os.listdir(tmp_path) == ["x.h5"]
+
+
+@pytest.mark.parametrize("name", ["x.h5", "x.npz", "x.zarr"])
+def test_threads_share_a_compressed_source(tmp_path, name):
+    want, path = sample((4096, 64)), tmp_path / name
+    if name == "x.h5":
+        with h5py.File(path, "w") as file:
+            file.create_dataset("x", data=want, chunks=(128, 64), compression="gzip")
+    elif name == "x.npz":
+        np.savez_compressed(path, x=want)
+    else:
+        save(path, {"x": want}, chunks=(128, 64))
+    source, got = open_source(path, "x"), np.zeros_like(want)
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(lambda row: source.read((row, 0), got[row : row + 50]), range(0, len(want), 50)))
+    assert_same(got, want)

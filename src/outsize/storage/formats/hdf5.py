@@ -5,6 +5,7 @@ datasets are read and written as raw data, and deflated chunks are inflated here
 """
 
 import contextlib
+import dataclasses
 import functools
 import io
 import threading
@@ -19,7 +20,7 @@ from outsize.errors import StorageError
 from outsize.storage import boxes, cf, system
 from outsize.storage.base import Index, Sink, Source
 from outsize.storage.boxes import Shape
-from outsize.storage.chunked import CELL, ChunkedSource, Decoder, plan_cells
+from outsize.storage.chunked import ChunkedSource, Decoder, plan_cells
 from outsize.storage.contents import (
     MAX_DEPTH,
     MAX_MEMBERS,
@@ -44,6 +45,8 @@ can_name = npy.can_name
 
 _DEFLATE, _SHUFFLE, _FLETCHER32 = 1, 2, 3
 _SMALL_CHUNK = 16 * 1024  # below this, Python's time for each chunk outweighs inflating in parallel
+_PIECE = 32 * 1024
+_OPEN_FILE = 640 * 1024  # what the library allocates for an open file, and a few pieces
 _BARE_DIMENSION = b"This is a netCDF dimension but not a netCDF variable"
 _RENAMED = "_nc4_non_coord_"  # NetCDF-4's prefix for a variable that shares its name with a dimension
 _writing = threading.Lock()
@@ -159,6 +162,8 @@ class _Dataset(ChunkedSource):
             and [code for code in self.filters if code != _FLETCHER32] in ([_DEFLATE], [_SHUFFLE, _DEFLATE])
             and boxes.count_bytes(self.chunks, dtype) >= _SMALL_CHUNK
         )
+        cells = 2 * boxes.count_bytes(self.cell, dtype) if self.inflates else self.layout.workspace
+        self.layout = dataclasses.replace(self.layout, workspace=cells + _OPEN_FILE)
         self.others = [File.snapshot(path) for path in _other_files(dataset, file.path, name)]
 
     @contextlib.contextmanager
@@ -218,8 +223,8 @@ def _inflate_exactly(data: bytes, length: int) -> np.ndarray | None:
     """None if the stream has another length. It goes in pieces, since zlib holds its output twice."""
     inflater, inflated, consumed, filled = zlib.decompressobj(), np.empty(length, np.uint8), 0, 0
     while not inflater.eof:
-        given = data[consumed : consumed + CELL // 2]
-        piece = inflater.decompress(given, CELL // 2)
+        given = data[consumed : consumed + _PIECE]
+        piece = inflater.decompress(given, _PIECE)
         if not (given or piece) or filled + len(piece) > length:
             return None
         inflated[filled : filled + len(piece)] = np.frombuffer(piece, np.uint8)
@@ -302,7 +307,8 @@ class _ChunkedSink(Sink):
 
     def __init__(self, file: File, key: str, spec: Spec) -> None:
         self.file, self.key, self.shape, self.dtype = file, key, spec.shape, spec.dtype
-        self.cell, self.layout = plan_cells(spec.shape, spec.dtype, spec.chunks)
+        self.cell, layout = plan_cells(spec.shape, spec.dtype, spec.chunks)
+        self.layout = dataclasses.replace(layout, workspace=layout.workspace + _OPEN_FILE)
         self._unsent = 0
 
     def write(self, start: Index, block: np.ndarray) -> None:
