@@ -82,7 +82,7 @@ def assert_close(actual, expected):
 def check_random_program(kind, seed):
     rng = np.random.default_rng([seed, [*RESOURCES].index(kind)])
     program = random_program(rng)
-    i, j = rng.choice([4, 5, 7, 8], 2)
+    i, j = rng.choice([4, 5, 7, 8] if RESOURCES[kind][0] is None else [4, 8, 12], 2)
     args = [rng.normal(size=shape).astype(np.float32) for shape in [(j, 3, i), (j, 3), (3,)]]
     over_i = jax.vmap(lambda *xs: program(*xs, reference=True), (1, None, None), (0, None), "i")
     expected = value_and_gradients(jax.vmap(over_i, (0, 0, None), (2, 0), "j"), args)
@@ -299,10 +299,19 @@ def test_sharded_arguments_and_closures(axis_type, resource):
         assert_close(value_and_gradients(loss, sharded), expected)
 
 
+@pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
+def test_a_mesh_axis_that_does_not_divide_the_size_is_left_out(axis_type):
+    f = xmap(standardise, ["i", ...], ["i", ...], axis_resources={"i": ("x", "y")})
+    with mesh_of(axis_type), pytest.warns(UserWarning, match="size 6, which 4 devices do not divide"):
+        result = f(X[:6])
+    assert_close(result, (X[:6] - X[:6].mean(0)) / X[:6].std(0))
+    assert result.addressable_shards[0].data.shape == (3, 7)
+
+
 def test_replicated_work_is_not_silent():
     with mesh_of(AxisType.Explicit), pytest.warns(UserWarning, match=r"every device computes all of \['i'\]"):
         w = jax.device_put(X[0], jax.P())
-        xmap(lambda x: x * w, ["i", ...], ["i", ...], axis_resources={"i": "x"})(X)
+        xmap(lambda x: x * w, ["i", ...], ["i", ...], axis_resources={"i": "x"})(X[:6])
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")

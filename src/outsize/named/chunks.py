@@ -38,7 +38,8 @@ def run_pass(
     its own, since padding could reach a gradient as a NaN.
     """
     # Rounding down keeps the last chunk small, which matters since XLA may run it beside the loop.
-    length = max(axis.size // axis.resources.chunks, 1)
+    devices = axis.resources.devices
+    length = max(axis.size // (axis.resources.chunks * devices), 1) * devices
     count, rest = divmod(axis.size, length)
 
     # Without the checkpoint, a gradient would keep the intermediate values of every chunk.

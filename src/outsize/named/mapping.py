@@ -120,7 +120,7 @@ def _mapped(f: Callable[..., Any], request: _Request, *args: Any) -> Any:
         automatic = mesh
     with jax.sharding.use_abstract_mesh(automatic):
         leaves, tree = jax.tree.flatten(call.result())
-    specs = [typed_sharding(call.resources, named, x.shape) for named, x in zip(call.outputs, leaves)]
+    specs = [typed_sharding(call.resources, named, x.ndim) for named, x in zip(call.outputs, leaves)]
     return jax.tree.unflatten(tree, jax.sharding.reshard(leaves, specs))
 
 
@@ -160,6 +160,7 @@ class _Call:
         ]
         self._check_results(paths)
         check_no_clash(self.resources, self.inputs + self.outputs, [*labels, *paths])
+        self.resources = {name: used.fitted(name, self.sizes[name]) for name, used in self.resources.items()}
 
     def result(self) -> Any:
         axes = [Axis(name, size, self.resources[name]) for name, size in self.sizes.items()]

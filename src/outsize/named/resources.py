@@ -1,6 +1,7 @@
 """What a named axis runs on: devices of the current mesh, and sequential chunks."""
 
 import math
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 from numbers import Integral
@@ -40,6 +41,7 @@ class Resources:
 
     chunks: int = 1
     mesh_axes: tuple[str, ...] = ()
+    devices: int = 1  # Known once the resources are fitted to an axis.
 
     @classmethod
     def parse(cls, name: str, given: Any) -> "Resources":
@@ -60,12 +62,27 @@ class Resources:
         mesh = jax.sharding.get_abstract_mesh()
         free = [axis for axis in mesh.axis_names if axis not in mesh.manual_axes]
         for axis in self.mesh_axes:
-            if axis not in free and not (mesh.empty and _in_entered_mesh(axis)):
+            if axis not in free and not (mesh.empty and _mesh_axis_size(axis)):
                 found = "no mesh is set" if mesh.empty else f"the current mesh offers {free}"
                 raise AxisError(
                     f"xmap: axis_resources gives the axis {name!r} the unknown resource {axis!r}: {found}. "
                     f"Call it under jax.set_mesh(mesh), with a mesh that has an axis {axis!r}."
                 )
+
+    def fitted(self, name: str, size: Any) -> "Resources":
+        """Only the mesh axes that divide ``size``: XLA has given wrong gradients on uneven shards."""
+        axes: list[str] = []
+        devices = 1
+        for axis in self.mesh_axes:
+            if size % (more := devices * _mesh_axis_size(axis)) == 0:
+                axes, devices = [*axes, axis], more
+            else:
+                warnings.warn(
+                    f"xmap: the axis {name!r} has size {size}, which {more} devices do not divide, so it is "
+                    f"not spread over the mesh axis {axis!r}. Pad it to a multiple of {more}.",
+                    stacklevel=2,
+                )
+        return Resources(self.chunks, tuple(axes), devices)
 
     def shard(self, array: Any, position: int | None) -> Any:
         """``array``, with the axis at ``position`` spread over the mesh axes."""
@@ -92,21 +109,26 @@ def check_no_clash(
                     )
 
 
-def typed_sharding(resources: dict[str, Resources], named: Positions, shape: Sequence[Any]) -> PartitionSpec:
-    """The sharding in a result's type, which has only explicit mesh axes, and only where they divide."""
+def typed_sharding(resources: dict[str, Resources], named: Positions, rank: int) -> PartitionSpec:
+    """The sharding in a result's type, which has only explicit mesh axes."""
     mesh = jax.sharding.get_abstract_mesh()
-    spec: list[Any] = [None] * len(shape)
+    spec: list[Any] = [None] * rank
     for name, position in named.items():
         axes = tuple(axis for axis in resources[name].mesh_axes if axis in mesh.explicit_axes)
-        if axes and shape[position] % math.prod(mesh.shape[axis] for axis in axes) == 0:
-            spec[position] = axes
+        spec[position] = axes or None
     return PartitionSpec(*spec)
 
 
-def _in_entered_mesh(axis: str) -> bool:
-    """Whether ``with mesh:`` provides ``axis``. JAX does not show that mesh, but shards by it."""
+def _mesh_axis_size(axis: str) -> int:
+    """The size of an axis of the current mesh, or 0 if there is no such axis."""
+    mesh = jax.sharding.get_abstract_mesh()
+    if not mesh.empty:
+        return mesh.shape.get(axis, 0)
+    # JAX does not show a mesh entered by `with mesh:`, but shards by it.
     try:
-        jax.eval_shape(lambda: jax.lax.with_sharding_constraint(jnp.zeros(1), PartitionSpec(axis)))
+        jaxpr = jax.make_jaxpr(lambda x: jax.lax.with_sharding_constraint(x, PartitionSpec(axis)))(
+            jnp.zeros(0)
+        )
     except (RuntimeError, ValueError):
-        return False
-    return True
+        return 0
+    return jaxpr.eqns[-1].params["sharding"].mesh.shape[axis]
