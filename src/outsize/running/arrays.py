@@ -1,7 +1,6 @@
 """The values of a run: JAX arrays, or sources that are read box by box."""
 
 import math
-from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -59,15 +58,13 @@ def scalar(stored: Stored) -> int:
     return int(read(stored, (), (), stored.dtype) if isinstance(stored, Source) else stored)
 
 
-def blocks(source: Source, dtype: Any, nbytes: int) -> Iterator[tuple[tuple[int, ...], np.ndarray]]:
-    """A whole source, a box of about ``nbytes`` at a time."""
-    tile = fit(source.shape, max(min(nbytes, 2**24) // dtype.itemsize, 1))
-    for corner, place in tiles(source.shape, tile):
-        yield corner, read(source, corner, [axis.stop - axis.start for axis in place[:-1]], dtype)
-
-
 def copy(stored: Stored, sink: Sink, nbytes: int, start: Any = None) -> None:
-    """Write a value into a sink at ``start``, holding about ``nbytes`` at a time."""
-    if math.prod(stored.shape):
-        for corner, block in blocks(as_source(stored), sink.dtype, nbytes):
-            sink.write([a + b for a, b in zip(corner, start)] if start else corner, block)
+    """Write a value into a sink at ``start``, holding about ``nbytes``, or one of its chunks, at a time."""
+    if not math.prod(stored.shape):
+        return
+    source, chunks = as_source(stored), sink.layout.chunks or [1] * len(stored.shape)
+    room = min(nbytes, 2**24) // sink.dtype.itemsize // math.prod(chunks)
+    counts = fit([-(-n // chunk) for n, chunk in zip(source.shape, chunks)], max(room, 1))
+    for corner, place in tiles(source.shape, [n * chunk for n, chunk in zip(counts, chunks)]):
+        block = read(source, corner, [axis.stop - axis.start for axis in place[:-1]], sink.dtype)
+        sink.write([a + b for a, b in zip(corner, start)] if start else corner, block)

@@ -1,9 +1,10 @@
 """Compiled kernels, shared by all passes of the same structure."""
 
+import abc
 import collections
 import threading
 import weakref
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import jax
@@ -19,14 +20,64 @@ from outsize.tiling.spans import Box
 _MOST_CACHED = 512
 _LONGEST_NARROW_AXIS = 2**30  # leaves room for the halos and sums of 32-bit positions
 
+Loops = tuple[int, ...]
+
 
 class Kernel:
-    """A body, compiled for one size of tile."""
+    """A function of positions, carries and tiles, compiled for the types of these."""
 
-    def __init__(self, kernels: "Kernels", sizes: tuple[int, ...]) -> None:
-        body = kernels.body
-        emitter = Emitter(body, sizes, kernels.block)
-        positions = jax.ShapeDtypeStruct([len(sizes) + len(body.region.scalars)], kernels.index_dtype)
+    def __init__(self, function: Callable[..., Any], types: Sequence[Any]) -> None:
+        self.index_dtype, self.carry_types = types[0].dtype, types[1]
+        self.compiled = jax.jit(function).lower(*types).compile()
+
+    def blank_carries(self) -> list[State]:
+        """Stand-ins for the first tile, which takes its carries from its operands."""
+        return jax.tree.map(lambda like: jnp.zeros(like.shape, like.dtype), self.carry_types)
+
+
+class KernelSet(abc.ABC):
+    """The kernels of one body: for each size of tile, and for combining the totals over each set of loops."""
+
+    def __init__(self, is_wide: bool) -> None:
+        self.is_wide = is_wide  # whether they need 64-bit types
+        self._compiled: dict[tuple[int, ...], Kernel] = {}
+        self._compiling = threading.Lock()
+
+    @abc.abstractmethod
+    def function(self, sizes: tuple[int, ...]) -> tuple[Callable[..., Any], Sequence[Any]]:
+        """What computes a tile, and the types of its arguments."""
+
+    @abc.abstractmethod
+    def merge(self, loops: Loops, earlier: list[State], later: list[State]) -> list[State]: ...
+
+    def __getitem__(self, sizes: tuple[int, ...]) -> Kernel:
+        with self._compiling:
+            if sizes not in self._compiled:
+                with jax.enable_x64(self.is_wide):
+                    self._compiled[sizes] = Kernel(*self.function(sizes))
+            return self._compiled[sizes]
+
+
+class Kernels(KernelSet):
+    """Kernels that are traced from a body."""
+
+    def __init__(self, body: Body, block: tuple[int, ...]) -> None:
+        self.body, self.block, self.groups = body, block, groups_of(body)
+        lengths = [
+            n for entry in body.region.entries for v in (*entry.inputs, *entry.node.outputs) for n in v.shape
+        ]
+        reach = max(0, *lengths, *(entry.tiling.reach // 4 for entry in body.region.entries))
+        # Positions are 64-bit where they must be, whatever the types of the program's own values.
+        super().__init__(
+            bool(jax.config.jax_enable_x64) or (reach > _LONGEST_NARROW_AXIS and body.has_motion)
+        )
+        self._jitted_merge = jax.jit(self._merge, static_argnums=0)
+
+    def function(self, sizes: tuple[int, ...]) -> tuple[Callable[..., Any], Sequence[Any]]:
+        body = self.body
+        emitter = Emitter(body, sizes, self.block)
+        index_dtype = np.int64 if self.is_wide else np.int32
+        positions = jax.ShapeDtypeStruct([len(sizes) + len(body.region.scalars)], index_dtype)
         reads = [
             jax.ShapeDtypeStruct([s.size(sizes) for s in box], value.dtype)
             for value, box in body.region.reads
@@ -35,43 +86,23 @@ class Kernel:
         def kernel(*operands: Any) -> Any:
             return tuple(emitter(*operands))
 
-        with jax.enable_x64(kernels.is_wide):
-            self.carry_types = jax.eval_shape(kernel, positions, None, *reads)[2] if body.carriers else []
-            self.compiled = jax.jit(kernel).lower(positions, self.carry_types, *reads).compile()
+        carries = jax.eval_shape(kernel, positions, None, *reads)[2] if body.carriers else []
+        return kernel, [positions, carries, *reads]
 
-    def blank_carries(self) -> list[State]:
-        """Stand-ins for the first tile, which takes its carries from its operands."""
-        return jax.tree.map(lambda like: jnp.zeros(like.shape, like.dtype), self.carry_types)
+    def merge(self, loops: Loops, earlier: list[State], later: list[State]) -> list[State]:
+        return self._jitted_merge(loops, earlier, later)
 
-
-class Kernels:
-    """The kernels of one body: for each size of tile, and for combining the totals over each set of loops."""
-
-    def __init__(self, body: Body, block: tuple[int, ...]) -> None:
-        self.body, self.block = body, block
-        lengths = [
-            n for entry in body.region.entries for v in (*entry.inputs, *entry.node.outputs) for n in v.shape
-        ]
-        reach = max(0, *lengths, *(entry.tiling.reach // 4 for entry in body.region.entries))
-        # Positions are 64-bit where they must be, whatever the types of the program's own values.
-        self.is_wide = bool(jax.config.jax_enable_x64) or (reach > _LONGEST_NARROW_AXIS and body.has_motion)
-        self.index_dtype = np.dtype(np.int64 if self.is_wide else np.int32)
-        self.groups: dict[frozenset[int], list[int]] = collections.defaultdict(list)
-        for i, total in enumerate(body.totals):
-            self.groups[total.loops].append(i)
-        self.merge = jax.jit(self._merge, static_argnums=0)
-        self._compiled: dict[tuple[int, ...], Kernel] = {}
-        self._compiling = threading.Lock()
-
-    def _merge(self, loops: frozenset[int], earlier: list[State], later: list[State]) -> list[State]:
+    def _merge(self, loops: Loops, earlier: list[State], later: list[State]) -> list[State]:
         totals = [self.body.totals[i] for i in self.groups[loops]]
         return [merge(self.body, *triple) for triple in zip(totals, earlier, later)]
 
-    def __getitem__(self, sizes: tuple[int, ...]) -> Kernel:
-        with self._compiling:
-            if sizes not in self._compiled:
-                self._compiled[sizes] = Kernel(self, sizes)
-            return self._compiled[sizes]
+
+def groups_of(body: Body) -> dict[Loops, list[int]]:
+    """The numbers of the totals over each set of loops."""
+    groups: dict[Loops, list[int]] = {}
+    for i, total in enumerate(body.totals):
+        groups.setdefault(tuple(sorted(total.loops)), []).append(i)
+    return groups
 
 
 _by_structure: collections.OrderedDict[Hashable, Kernels] = collections.OrderedDict()

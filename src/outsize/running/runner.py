@@ -12,12 +12,12 @@ import numpy as np
 from outsize.planning.places import Space
 from outsize.planning.plan import Branch, Loop, Pass, Plan, Step
 from outsize.program.graph import Value
-from outsize.running import arrays, loops
+from outsize.running import arrays, loops, routines
 from outsize.running.arrays import Stored, as_source, host_dtype
+from outsize.running.kernels import kernels_of
 from outsize.running.memory import Trimmer
+from outsize.running.nests import nest_of
 from outsize.running.progress import Progress
-from outsize.running.rows import Rows
-from outsize.running.sorting import sort_rows
 from outsize.running.sweeps import Sweep
 from outsize.storage import MemorySink, MemorySource, Scratch, ScratchArray, Sink, Source, views
 from outsize.tiling import stored
@@ -31,7 +31,7 @@ def as_stored(array: Any, dtype: Any, name: str = "An argument") -> Stored:
 
 
 class Runner:
-    """One call of a plan."""
+    """One call of a plan, in this process. Subclasses save its state, or send its steps elsewhere."""
 
     def __init__(self, plan: Plan, scratch: Scratch, progress: bool | None) -> None:
         self.plan, self._scratch = plan, scratch
@@ -40,12 +40,8 @@ class Runner:
 
     def __call__(self, inputs: Sequence[Stored], sinks: Mapping[int, Sink]) -> list[Stored | None]:
         """The results; None for those that went to ``sinks``, which are by position."""
-        plan = self.plan
-        on_disk = [value for value in plan.graph.outputs if plan.places[value].space is Space.DISK]
-        self._scratch.require(plan.scratch_bytes + sum(value.nbytes for value in on_disk))
         try:
-            results = self.run(plan, inputs, sinks)
-            return self._unshared(results, inputs)
+            return self._unshared(self.call(inputs, sinks), inputs)
         except BaseException as error:
             traceback.clear_frames(error.__traceback__)
             for array in list(self._files):  # whoever holds the exception would keep them
@@ -54,6 +50,17 @@ class Runner:
             raise
         finally:
             self.progress.close()
+
+    def call(self, inputs: Sequence[Stored], sinks: Mapping[int, Sink]) -> list[Stored | None]:
+        self._scratch.require(self.disk_bytes)
+        return self.run(self.plan, inputs, sinks)
+
+    @property
+    def disk_bytes(self) -> int:
+        """The most that intermediates and results hold on disk, those with sinks aside."""
+        plan = self.plan
+        on_disk = [value for value in plan.graph.outputs if plan.places[value].space is Space.DISK]
+        return plan.scratch_bytes + sum(value.nbytes for value in on_disk)
 
     def _unshared(self, results: list[Stored | None], inputs: Sequence[Stored]) -> list[Stored | None]:
         """A loop or a branch may hand back its operand, or one array twice."""
@@ -75,9 +82,16 @@ class Runner:
         self._files.add(array)
         return array
 
+    def space(self, plan: Plan, value: Value) -> Space:
+        """Where a step puts one of its results."""
+        return plan.places[value].space
+
     def sink(self, value: Value, space: Space) -> Sink:
         if space is Space.MEMORY:
             return MemorySink(value.shape, host_dtype(value.dtype))
+        return self.file(value)
+
+    def file(self, value: Value) -> Sink:
         return self.scratch(value.shape, value.dtype)
 
     @staticmethod
@@ -85,9 +99,12 @@ class Runner:
         """What reads a sink of ours."""
         return MemorySource(sink.array, "An intermediate") if isinstance(sink, MemorySink) else sink
 
+    def copy(self, array: Stored, sink: Sink, start: Sequence[int] | None = None) -> None:
+        arrays.copy(array, sink, self.plan.budget // 16, start)
+
     def copied(self, array: Stored, value: Value, space: Space) -> Any:
         sink = self.sink(value, space)
-        arrays.copy(array, sink, self.plan.budget // 16)
+        self.copy(array, sink)
         return self.written(sink)
 
     def run(self, plan: Plan, inputs: Sequence[Stored], sinks: Mapping[int, Sink]) -> list[Any]:
@@ -97,9 +114,12 @@ class Runner:
             (value, as_stored(array, value.dtype, "A constant")) for value, array in graph.constants.items()
         )
         given = {graph.outputs[i]: sink for i, sink in sinks.items()}
+        self.perform_all(plan, values, given)
+        return [None if value in given else values[value] for value in graph.outputs]
+
+    def perform_all(self, plan: Plan, values: dict[Value, Stored], given: Mapping[Value, Sink]) -> None:
         for step in plan.steps:
             self.perform(plan, step, values, given)
-        return [None if value in given else values[value] for value in graph.outputs]
 
     def perform(
         self, plan: Plan, step: Step, values: dict[Value, Stored], given: Mapping[Value, Sink]
@@ -110,15 +130,19 @@ class Runner:
         sources = [operand for operand in operands if isinstance(operand, Source)]
         for source in sources:
             source.check()
-        spaces = [plan.places[value].space for value in step.outputs]
+        spaces = [self.space(plan, value) for value in step.outputs]
         if isinstance(step, Pass):
-            results = self._sweep(step, dict(zip(step.inputs, operands)), spaces, given)
+            results = self._pass(step, operands, spaces, given)
         elif isinstance(step, Loop):
             results = loops.iterate(self, step, operands, spaces)
         elif isinstance(step, Branch):
             results = self.run(step.branches[arrays.scalar(operands[0])], operands[1:], {})
+        elif step.nodes[0].primitive in stored.VIEWS:
+            results = [self.view(step, operands)]
         else:
-            results = self._routine(step, [as_source(operand) for operand in operands], spaces)
+            sinks = [self.sink(value, space) for value, space in zip(step.outputs, spaces)]
+            self.routine(step, operands, sinks)
+            results = [self.written(sink) for sink in sinks]
         for source in sources:  # a change during the step would have mixed old and new contents
             source.check()
         values.update(zip(step.outputs, results, strict=True))
@@ -126,68 +150,41 @@ class Runner:
             values.pop(value, None)
         self.trim()
 
-    def _sweep(
-        self, step: Pass, values: Mapping[Value, Stored], spaces: list[Space], given: Mapping[Value, Sink]
+    def _pass(
+        self, step: Pass, operands: list[Stored], spaces: list[Space], given: Mapping[Value, Sink]
     ) -> list[Any]:
         tiled = {piece.value for piece in step.body.results if piece.loops}
         sinks = {
-            value: given.get(value) or self.sink(value, space)
-            for value, space in zip(step.outputs, spaces)
+            i: given.get(value) or self.sink(value, space)
+            for i, (value, space) in enumerate(zip(step.outputs, spaces))
             if value in tiled or space is not Space.MEMORY
         }
-        results = self.sweep(step, values, sinks)
-        return [self.written(sinks[value]) if value in sinks else results[value] for value in step.outputs]
+        results = self.sweep(step, operands, sinks)
+        return [self.written(sinks[i]) if i in sinks else results[i] for i in range(len(step.outputs))]
 
-    def sweep(
-        self, step: Pass, values: Mapping[Value, Stored], sinks: Mapping[Value, Sink]
-    ) -> Mapping[Value, Any]:
+    def sweep(self, step: Pass, operands: Sequence[Stored], sinks: Mapping[int, Sink]) -> Mapping[int, Any]:
         """Run a pass, and return the results that have no sink."""
-        sweep = Sweep(step, values, sinks)
-        sweep.run(range(sweep.total), step.tiles.workers, lambda number: self.tick(step, 1 / sweep.total))
+        sweep = Sweep(nest_of(step), kernels_of(step), operands, sinks)
+        self.run_tiles(step, sweep)
         return sweep.results
+
+    def run_tiles(self, step: Pass, sweep: Sweep) -> None:
+        total = sweep.nest.total
+        sweep.run(range(total), step.tiles.workers, lambda number: self.tick(step, 1 / total))
 
     def tick(self, step: Step, share: float) -> None:
         self.progress.advance(step, share)
         self.trim()
 
-    def _routine(self, step: Step, sources: list[Source], spaces: list[Space]) -> list[Any]:
-        (node,) = step.nodes
-        params = node.params
+    def view(self, step: Step, operands: Sequence[Stored]) -> Source:
+        (node,), sources = step.nodes, [as_source(operand) for operand in operands]
         if node.primitive is stored.reshaped_p:
-            return [views.reshaped(sources[0], params["shape"])]
-        if node.primitive is stored.joined_p:
-            return [views.Concatenation(sources, params["axis"], host_dtype(node.outputs[0].dtype))]
-        sinks = [self.sink(value, space) for value, space in zip(step.outputs, spaces)]
+            return views.reshaped(sources[0], node.params["shape"])
+        return views.Concatenation(sources, node.params["axis"], host_dtype(node.outputs[0].dtype))
 
-        def scratch(shape: Sequence[int], dtype: Any) -> Any:
-            return _Ticking(self.scratch(shape, dtype), self, step)
+    def routine(self, step: Step, operands: Sequence[Stored], sinks: Sequence[Sink]) -> None:
+        def on_write(nbytes: int) -> None:
+            self.progress.advance(step, nbytes / max(step.bytes_written, nbytes, 1))
 
-        ticking: list[Any] = [_Ticking(sink, self, step) for sink in sinks]
-        if node.primitive is stored.sort_rows_p:
-            sort_rows(sources, ticking, params["keys"], stored.sort_batch(node, step.memory), scratch)
-        else:
-            coordinates = sources[-len(params["lengths"]) :]
-            rows = Rows(
-                sources[0], coordinates, params["lengths"], stored.row_batch(node, step.memory), scratch
-            )
-            if node.primitive is stored.take_rows_p:
-                rows.take(ticking[0])
-            else:
-                rows.put(sources[1], params["scatter"], ticking[0])
-        return [self.written(sink) for sink in sinks]
-
-
-class _Ticking:
-    """An array whose writes count as a routine's progress."""
-
-    def __init__(self, array: Any, runner: Runner, step: Step) -> None:
-        self._array, self._runner, self._step = array, runner, step
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._array, name)
-
-    def write(self, start: Sequence[int], block: np.ndarray) -> None:
-        self._array.write(start, block)
-        self._runner.progress.advance(
-            self._step, block.nbytes / max(self._step.bytes_written, block.nbytes, 1)
-        )
+        sources = [as_source(operand) for operand in operands]
+        routines.perform(routines.job_of(step), sources, sinks, self.scratch, on_write)
