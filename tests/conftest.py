@@ -1,4 +1,19 @@
 import jax
+import pytest
 
 # Meshes and the device path are tested on simulated devices.
 jax.config.update("jax_num_cpu_devices", 4)
+
+_compilations = []
+jax.monitoring.register_event_duration_secs_listener(
+    lambda event, seconds, **_: (
+        _compilations.append(event) if event.endswith("backend_compile_duration") else None
+    )
+)
+
+
+@pytest.fixture
+def compilations():
+    """A list that grows by one whenever XLA compiles something."""
+    _compilations.clear()
+    return _compilations

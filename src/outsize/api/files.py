@@ -1,12 +1,115 @@
 """Opening and saving arrays."""
 
+import os
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import numpy as np
 
+from outsize.api import wrapped
+from outsize.bounded import BoundedArray
+from outsize.disk import settings
 from outsize.disk.array import DiskArray
+from outsize.disk.execution import Executable, Options
+from outsize.disk.results import Destination
+from outsize.errors import StorageError
+from outsize.program.tracing import trace
 from outsize.storage import open_source
+from outsize.storage.boxes import is_numeric, native
+
+_ENOUGH_TO_COPY = 2**28
 
 
-def open(source: Any, key: str | None = None, **options: Any) -> Any:
-    return jax.tree.map(DiskArray, open_source(source, key, **options))
+def open(
+    source: Any,
+    key: str | None = None,
+    *,
+    dtype: Any = None,
+    shape: Sequence[int] | None = None,
+    offset: int = 0,
+    decode: bool = True,
+    missing_chunks: str = "fill",
+) -> Any:
+    """A `DiskArray` on a file, of which only the header is read. The file is never written to.
+
+    A container of several arrays gives a dict of them, and a file that `save` wrote gives its pytree.
+
+    Args:
+        source: A path or a Zarr URL; a list of them or a glob, joined along axis 0; or an open
+            h5py, Zarr, tensorstore or xarray array.
+        key: The array, group or field to open.
+        dtype: For raw binary, the type of the elements.
+        shape: For raw binary, the shape.
+        offset: For raw binary, where the data starts.
+        decode: Whether to apply ``scale_factor``, ``_FillValue`` and the like, as xarray does.
+        missing_chunks: ``"error"`` makes an absent Zarr chunk an error instead of the fill value.
+
+    >>> import numpy as np, outsize as oz
+    >>> np.save("ones.npy", np.ones((3, 4), np.float32))
+    >>> oz.open("ones.npy").shape
+    (3, 4)
+    """
+    options = {
+        "dtype": dtype,
+        "shape": shape,
+        "offset": offset,
+        "decode": decode,
+        "missing_chunks": missing_chunks,
+    }
+    return wrapped.with_scaled(open_source(source, key, **options), key)  # type: ignore[arg-type]
+
+
+def save(
+    path: str | os.PathLike[str], tree: Any, *, chunks: Sequence[int] | None = None, overwrite: bool = False
+) -> None:
+    """Stream an array, or a pytree of them, to a file that appears whole or not at all.
+
+    Args:
+        path: Its suffix names the format: ``.npy``, ``.safetensors``, ``.zarr``, ``.h5`` or ``.hdf5``.
+        tree: Arrays of any kind. Each keeps its dtype, 64-bit ones too.
+        chunks: The chunk shape, for Zarr and HDF5.
+        overwrite: Whether an existing file may be replaced.
+
+    >>> import numpy as np, outsize as oz
+    >>> oz.save("range.npy", np.arange(3))
+    >>> np.load("range.npy").tolist()
+    [0, 1, 2]
+    """
+    current = settings.current()
+    options = Options(
+        min(current.budget, _ENOUGH_TO_COPY) if chunks is None else current.budget, current.scratch
+    )
+    write(path, tree, lambda x: x, options, chunks=chunks, overwrite=overwrite)
+
+
+def write(path: Any, tree: Any, convert: Callable[[Any], Any], options: Options, **file: Any) -> None:
+    """Save ``convert`` of each leaf."""
+    is_bounded = BoundedArray.__instancecheck__
+    tree = jax.tree.map(lambda node: node.to_array() if is_bounded(node) else node, tree, is_leaf=is_bounded)
+    named, structure = jax.tree.flatten_with_path(tree)
+    leaves = [_as_array(leaf, jax.tree_util.keystr(name), path) for name, leaf in named]
+    destination = Destination(
+        path, structure, range(len(leaves)), metadata=wrapped.scaled_metadata(tree), **file
+    )
+    if not leaves:
+        raise StorageError(f"There are no arrays to save to {path}. Give the path first, then the arrays.")
+    types = [jax.ShapeDtypeStruct(leaf.shape, stored_dtype(leaf)) for leaf in leaves]
+    with jax.enable_x64(True):
+        program = trace(lambda arrays: [convert(array) for array in arrays], types)
+        Executable(program.jaxpr)(leaves, [destination] * len(leaves), options)
+
+
+def stored_dtype(array: Any) -> Any:
+    """An array's own dtype, which with x64 off may be wider than JAX's."""
+    if not isinstance(array.dtype, np.dtype):
+        return array.dtype
+    return array._stored().dtype if isinstance(array, DiskArray) else native(array.dtype)
+
+
+def _as_array(leaf: Any, name: str, path: Any) -> Any:
+    array = leaf if isinstance(leaf, jax.Array | np.ndarray) else np.asarray(leaf)
+    if not (isinstance(array.dtype, np.dtype) and is_numeric(array.dtype)):
+        hint = "Convert it." if isinstance(array.dtype, np.dtype) else "Save jax.random.key_data of it."
+        raise StorageError(f"tree{name} is not an array of numbers, so {path} cannot hold it. {hint}")
+    return array

@@ -35,16 +35,17 @@ class Resources:
     budget: int
     cores: int
     measure: Callable[[Any], int]  # the temporary bytes that XLA reports for a pass's kernel
+    caution: int = 1  # divides what steps count on, after a kernel has outgrown its estimate
 
     @property
     def small(self) -> int:
         """Work on arrays up to this size needs no loop."""
-        return min(self.budget // 16, 16 * MIB)
+        return min(self.budget // 16 // self.caution, 16 * MIB)
 
     @property
     def working(self) -> int:
         """What a step may count on, however many arrays are kept in memory."""
-        return self.budget * 3 // 4
+        return self.budget * 3 // 4 // self.caution
 
     def likely_place(self, nbytes: int) -> Place:
         """Where an intermediate of this size is expected to end up."""

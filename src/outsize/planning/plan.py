@@ -191,6 +191,14 @@ class Plan:
     def peak_memory(self) -> int:
         return max((step.memory + step.resident for step in self.steps), default=0)
 
+    @property
+    def is_one_call(self) -> bool:
+        """Whether the whole program fits in memory at once, and touches no file."""
+        is_whole = all(isinstance(step, Pass) and not step.body.extents for step in self.steps)
+        return (
+            len(self.steps) <= 1 and is_whole and all(p.space is Space.MEMORY for p in self.places.values())
+        )
+
     def _rows(self, prefix: str) -> Iterator[list[str]]:
         for number, step in enumerate(self.passes, 1):
             sizes = step.bytes_read, step.bytes_written, step.memory + step.resident

@@ -12,7 +12,7 @@ from outsize.planning.agenda import Agenda
 from outsize.planning.costs import Model
 from outsize.planning.places import IN_MEMORY, Place, Resources, Space
 from outsize.planning.plan import Pass, Plan, Routine, Step
-from outsize.planning.scheduling import Draft, Scheduler, TooLarge
+from outsize.planning.scheduling import Draft, Scheduler, TooLarge, Underestimated
 from outsize.planning.tiles import Search
 from outsize.program.graph import Graph, Node, Value, derived, peak_bytes, rewrite
 from outsize.tiling.rules import Kind, Scope, expand, tiling_of
@@ -43,11 +43,18 @@ def _plan(
         raise TooLarge(None, _SMALLEST_BUDGET)
     used = {value for node in graph.nodes for value in node.inputs}.union(graph.outputs)
     loaded = sum(value.nbytes for value in (*graph.inputs, *graph.constants) if value in used)
-    attempt = functools.partial(_Planning, graph, inputs, outputs, resources, may_alias)
+
+    def attempt(whole: bool, caution: int) -> Plan:
+        means = dataclasses.replace(resources, caution=caution)
+        return _fused(functools.partial(_Planning, graph, inputs, outputs, means, may_alias, whole))
+
     if loaded <= resources.budget and loaded + peak_bytes(graph) <= resources.budget:
         with contextlib.suppress(TooLarge):
-            return _fused(functools.partial(attempt, True))
-    return _fused(functools.partial(attempt, False))
+            return attempt(True, 1)
+    for caution in (1, 3):
+        with contextlib.suppress(Underestimated):
+            return attempt(False, caution)
+    return attempt(False, 9)
 
 
 def _fused(attempt: Callable[[set[float]], "_Planning"]) -> Plan:
@@ -189,7 +196,9 @@ class _Planning:
                 return
             if tiles.tile == search.smallest().tile and tiles.workers == 1:
                 break
-        raise TooLarge(step.nodes[0], step.resident + max(step.memory, search.smallest(inflation).memory))
+        raise Underestimated(
+            step.nodes[0], step.resident + max(step.memory, search.smallest(inflation).memory)
+        )
 
 
 def _refusal(

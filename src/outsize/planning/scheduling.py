@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from outsize.planning.agenda import Agenda
-from outsize.planning.costs import Body, Model
+from outsize.planning.costs import DISPATCH, Body, Model
 from outsize.planning.fusion import Fusion
 from outsize.planning.tiles import Search, Tiles
 from outsize.program.graph import Node, Value, derived
@@ -26,6 +26,10 @@ class TooLarge(Exception):
 
     def __init__(self, node: Node | None, needed: int) -> None:
         self.node, self.needed = node, needed
+
+
+class Underestimated(TooLarge):
+    """A pass that seemed to fit does not, by XLA's account of its kernel."""
 
 
 class Draft(NamedTuple):
@@ -120,7 +124,9 @@ class Scheduler:
     def _pass(self, seed: Node) -> Draft | None:
         """The best pass from ``seed``; or None, after changing the graph so that there will be a better one."""
         draft, alone = self._best(seed, self.resources.working)
-        if alone > 2 * self.agenda.outlines[seed].ideal and self._repair(seed, alone):
+        outline = self.agenda.outlines[seed]
+        fair = outline.ideal + 4 * DISPATCH * outline.loaded / self.resources.working
+        if alone > 2 * fair and self._repair(seed, alone):
             return None
         draft = draft or self._best(seed, self.resources.budget * 19 // 20)[0]
         if draft is None:
@@ -181,8 +187,10 @@ class Scheduler:
         # Each repair: what the seed would read stored, what would be copied for that, and the change.
         repairs: list[tuple[list[Value], list[Value], Callable[[], None]]] = [
             (node.outputs, awkward(node), functools.partial(agenda.make_view, node))
-            for node in reversed(agenda.outlines[seed].light)
-            if agenda.tiling(node).view and node.outputs[0].nbytes > small
+            for node in sorted(
+                reversed(agenda.outlines[seed].light), key=lambda n: n.outputs[0].nbytes <= small
+            )
+            if agenda.tiling(node).view
         ][:_MOST_VIEWS]
         if seed.primitive is not store_p and (operands := awkward(seed)):
             repairs.append((operands, operands, functools.partial(agenda.stage, seed, operands)))

@@ -54,6 +54,7 @@ class Search:
                     self._prefer(span.loop, _step(unit, span.scale), bool(chunks))
                     self.halo[span.loop] = max(self.halo[span.loop], span.extra / abs(span.scale))
         self.is_chunked = any(t.place.chunks for t in (*model.reads, *model.writes))
+        self._smallest: dict[float, Tiles] = {}
         self.blocked = self._blocked_loop()
 
     def _prefer(self, loop: int, step: int, is_chunk: bool) -> None:
@@ -111,7 +112,15 @@ class Search:
         return Tiles(tuple(tile), block, min(workers, count), memory, model.seconds(tile) * idle)
 
     def smallest(self, inflation: float = 1) -> Tiles:
-        return self.at([self._snap(loop, 1) for loop in range(len(self.extents))], 1, inflation)
+        """The tiles that need least memory. Longer ones may, since they leave fewer partial totals."""
+        if inflation not in self._smallest:
+            tiles = self.at([self._snap(loop, 1) for loop in range(len(self.extents))], 1, inflation)
+            for loop in sorted({loop for loops in self.model.accumulators for loop in loops}):
+                for doublings in range(1, self.extents[loop].bit_length() + 1, 2):
+                    tile = [*tiles.tile[:loop], self._snap(loop, 2**doublings), *tiles.tile[loop + 1 :]]
+                    tiles = min(tiles, self.at(tile, 1, inflation), key=lambda option: option.memory)
+            self._smallest[inflation] = tiles
+        return self._smallest[inflation]
 
     def best(self, room: int, inflation: float = 1) -> Tiles | None:
         """The fastest tiles that fit in ``room``, with temporaries ``inflation`` times their estimate."""
@@ -126,9 +135,12 @@ class Search:
         return best
 
     def _grow(self, room: int, workers: int, inflation: float) -> Tiles | None:
-        best = current = self.at(self.smallest().tile, workers, inflation)
+        current = self.at([self._snap(loop, 1) for loop in range(len(self.extents))], workers, inflation)
+        if current.memory > room:
+            current = self.at(self.smallest(inflation).tile, workers, inflation)
         if current.memory > room:
             return None
+        best = current
         for growth in (8, 2, 1.4, 1.15):
             while options := self._larger(current, growth, room, workers, inflation):
                 current = min(options, key=lambda tiles: tiles.seconds)

@@ -45,7 +45,11 @@ def external_sort(node: Node, scope: Scope) -> Callable[..., Any] | None:
 
     def by_rows(*operands: Array) -> list[Array]:
         rows, keys = [jnp.moveaxis(x, axis, -1) for x in operands], node.params["num_keys"]
-        ordered = sort_rows_p.bind(*rows, keys=keys) if is_long else lax.sort(rows, num_keys=keys)
+        ordered = (
+            sort_rows_p.bind(*rows, keys=keys)
+            if is_long
+            else lax.sort(rows, -1, node.params["is_stable"], keys)
+        )
         return [jnp.moveaxis(x, -1, axis) for x in ordered]
 
     return by_rows

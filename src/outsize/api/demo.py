@@ -1,0 +1,62 @@
+"""A first look: fit a classifier to a data set that is larger than the budget."""
+
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from outsize.api import files
+from outsize.api.jit import jit
+from outsize.api.peak import PeakMemory
+from outsize.disk import settings
+from outsize.errors import format_bytes
+
+_FEATURES = 256
+
+
+def _make_data(rows: int) -> tuple[jax.Array, jax.Array]:
+    features_key, truth_key, noise_key = jax.random.split(jax.random.key(0), 3)
+    x = jax.random.uniform(features_key, (rows, _FEATURES), minval=-1)
+    scores = x @ jax.random.normal(truth_key, (_FEATURES,)) + jax.random.logistic(noise_key, (rows,))
+    return x, (scores > 0).astype(jnp.float32)
+
+
+def _loss(w: jax.Array, x: jax.Array, y: jax.Array) -> jax.Array:
+    scores = x @ w
+    return jnp.mean(jnp.logaddexp(0, scores) - y * scores)
+
+
+def run(size: int, budget: int, steps: int) -> None:
+    """Write ``size`` bytes of data, and take full-batch Adam steps on it."""
+    import optax
+
+    optimiser = optax.adam(0.1)
+
+    def train(w: jax.Array, state: Any, x: jax.Array, y: jax.Array) -> Any:
+        value, gradient = jax.value_and_grad(_loss)(w, x, y)
+        updates, state = optimiser.update(gradient, state)
+        return optax.apply_updates(w, updates), state, value
+
+    w = jnp.zeros(_FEATURES)
+    state, step, rows = optimiser.init(w), jit(train, budget=budget), max(size // (4 * _FEATURES), 1)
+    with (
+        tempfile.TemporaryDirectory(dir=settings.current().scratch.directory) as folder,
+        PeakMemory() as peak,
+    ):
+        paths = Path(folder, "features.npy"), Path(folder, "labels.npy")
+        print(f"Writing {rows:,} rows of {_FEATURES} features ({format_bytes(size)}) to {folder}", flush=True)
+        jit(_make_data, budget=budget, out_spaces=paths, static_argnums=0)(rows)
+        x, y = map(files.open, paths)
+        print(f"\nThe plan of one training step:\n{step.explain(w, state, x, y)}\n", flush=True)
+        for number in range(1, steps + 1):
+            start = time.perf_counter()
+            w, state, value = step(w, state, x, y)
+            if number == 1 or number % 5 == 0 or number == steps:
+                print(f"step {number:3}  loss {value:.4f}  {time.perf_counter() - start:.2f} s", flush=True)
+    print(
+        f"\nPeak memory grew by {format_bytes(peak.growth)}, the compiler's included, "
+        f"with a budget of {format_bytes(budget)} and {format_bytes(size)} of data."
+    )
