@@ -1,42 +1,334 @@
-"""Arrays on disk."""
+"""Arrays on disk, as JAX values."""
 
+import functools
+import html
+import operator
+import weakref
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
-from jax.core import ShapedArray, Trace, Tracer
+from jax.core import ShapedArray, Tracer
 
 from outsize.disk import settings
+from outsize.disk.contents import Contents
+from outsize.disk.mode import TRACE, is_staging, switched_on
+from outsize.errors import BudgetError, OutsizeError, UnsupportedError, format_bytes
+from outsize.program.functions import ArgumentError
 from outsize.running import arrays
-from outsize.storage import MemorySource, Source
+from outsize.storage import MemorySource, ScratchArray, Source
+from outsize.storage.boxes import is_numeric
 
-_TRACE = Trace()
+# `x[mask]`, whose size depends on the data. It needs `dynamic`, so `outsize.api` fills it in.
+select_by_mask: Callable[["DiskArray", Any], Any] | None = None
+
+
+class ModeError(OutsizeError, TypeError):
+    """Plain JAX was given a `DiskArray` while the mode is off."""
 
 
 class DiskArray(Tracer):
-    """An array in a file."""
+    """An array in a file, or one that will be computed when it is needed. Immutable, but for `update_`.
+
+    Its operators and methods are those of ``jax.Array``, and keep to the memory budget. Other JAX functions
+    take it after `set_memory_budget`.
+
+    >>> import numpy as np, outsize as oz
+    >>> x = oz.DiskArray.from_numpy(np.arange(6.0).reshape(2, 3))
+    >>> x - 1
+    DiskArray(float32[2,3], 24 B, not computed yet)
+    >>> float(((x - 1) ** 2).sum())
+    31.0
+    """
 
     def __init__(self, source: Source, dtype: Any = None) -> None:
-        dtype = jax.dtypes.canonicalize_dtype(source.dtype) if dtype is None else dtype
-        super().__init__(_TRACE, ShapedArray(source.shape, dtype))
-        self._source = source
+        self._hold(Contents(ShapedArray(source.shape, source.dtype if dtype is None else dtype), source))
+
+    @classmethod
+    def _of(cls, contents: Contents) -> "DiskArray":
+        array = cls.__new__(cls)
+        array._hold(contents)
+        return array
+
+    def _hold(self, contents: Contents) -> None:
+        if not contents.is_held:
+            contents.owner = weakref.ref(self)
+        self._trace, self._contents = TRACE, contents
+
+    @property
+    def aval(self) -> Any:  # type: ignore[override]
+        """Follows the x64 setting, which may change after a file is opened."""
+        aval = self._contents.aval
+        dtype = jax.dtypes.canonicalize_dtype(aval.dtype, allow_extended_dtype=True)
+        return aval if dtype == aval.dtype else _narrowed(aval, dtype)
 
     def _stored(self) -> Source:
-        """What holds the contents."""
-        return self._source
+        """What holds the elements, which are computed first if need be."""
+        return self._contents.stored()
+
+    def _operand(self) -> Contents:
+        """The contents as they are now, for a step to read."""
+        if self.dtype != self._contents.aval.dtype:  # only reading can narrow
+            self._stored()
+        return self._contents
 
     @classmethod
     def from_numpy(cls, array: Any) -> "DiskArray":
-        source = MemorySource(np.asarray(array), "The array")
-        copy = settings.current().scratch.create(source.shape, source.dtype)
-        arrays.copy(source, copy, 2**22)
-        return cls(copy)
+        """A copy of ``array`` in scratch space, in the array's own dtype.
 
-    def to_memmap(self) -> Any:
-        return self._source.memmap()
+        >>> import outsize as oz
+        >>> oz.DiskArray.from_numpy([[1, 2, 3]]).shape
+        (1, 3)
+        """
+        if isinstance(array, DiskArray):
+            return cls(_scratch_copy(array._stored()), array._contents.aval.dtype)
+        if isinstance(array, Tracer):
+            raise ArgumentError("from_numpy needs the elements, so it cannot take a traced value.")
+        if isinstance(array, jax.Array):
+            with jax.core.eval_context():
+                return cls(_scratch_copy(arrays.as_source(array)), array.dtype)
+        array = np.asarray(array)
+        if not is_numeric(array.dtype):
+            raise ArgumentError(
+                f"A DiskArray holds numbers or booleans, not {array.dtype}. Convert the array."
+            )
+        return cls(_scratch_copy(MemorySource(array, "The array")))
 
-    def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:
-        return arrays.read(self._source, [0] * self.ndim, self.shape, self._source.dtype)
+    @property
+    def filename(self) -> str | None:
+        """The file that holds the array, which is computed first if it is lazy.
+
+        None if the array is remote, or joins several files.
+
+        >>> import os, outsize as oz
+        >>> x = oz.DiskArray.from_numpy([1.0, 2.0])
+        >>> os.path.exists(x.filename)
+        True
+        """
+        path = self._stored().path
+        return None if path is None else str(path)
+
+    def to_memmap(self) -> np.memmap:
+        """A read-only map of the elements in the file's own dtype, which stays valid after this array is gone.
+
+        An array that is compressed or joins several files is first copied to scratch space.
+
+        >>> import outsize as oz
+        >>> oz.DiskArray.from_numpy([1, 2**40]).to_memmap()
+        memmap([            1, 1099511627776])
+        """
+        self._require_numbers()
+        source = self._stored()
+        source.check()
+        mapped = source.memmap()
+        return _mapped_copy(source) if mapped is None else mapped
+
+    def update_(self, value: Any) -> "DiskArray":
+        """Give this array the contents of ``value``, at once and whole, and return it.
+
+        Arrays made from it earlier keep their meaning, and a file that `open` opened is left as it is.
+
+        >>> import outsize as oz
+        >>> x = oz.DiskArray.from_numpy([1.0, 2.0])
+        >>> before = x + 0
+        >>> x.update_(x * 10).tolist(), before.tolist()
+        ([10.0, 20.0], [1.0, 2.0])
+        """
+        if is_staging():
+            raise UnsupportedError(
+                "update_ cannot be called while JAX is tracing a function. Return the new value, "
+                "and update the array outside."
+            )
+        if np.shape(value) != self.shape:
+            raise ArgumentError(
+                f"update_ was given a value of shape {np.shape(value)} for an array of shape {self.shape}. "
+                "Reshape or broadcast it first."
+            )
+        new = value if isinstance(value, DiskArray) else DiskArray.from_numpy(value)
+        if new.dtype != self.dtype:
+            if jnp.promote_types(new.dtype, self.dtype) != self.dtype:
+                raise ArgumentError(
+                    f"update_ would narrow a value of {new.dtype} to the array's {self.dtype}. "
+                    "Convert it with astype first."
+                )
+            new = new.astype(self.dtype)
+        self._contents = Contents(new._contents.aval.update(weak_type=False), new._stored())
+        return self
 
     def block_until_ready(self) -> "DiskArray":
+        """Compute and store the array if it is lazy, and return it.
+
+        >>> import outsize as oz
+        >>> "not computed" in repr((oz.DiskArray.from_numpy([1.0]) + 1).block_until_ready())
+        False
+        """
+        self._stored()
         return self
+
+    def copy_to_host_async(self) -> None:
+        """What ``jax.device_get`` calls. The array is stored, and stays on disk."""
+        self._stored()
+
+    def _require_numbers(self) -> None:
+        if not isinstance(self.dtype, np.dtype):
+            raise ArgumentError(f"NumPy cannot hold {self.dtype}. Convert with jax.random.key_data first.")
+
+    def _require_room(self, itemsize: int) -> None:
+        nbytes, budget = self.size * itemsize, settings.current().budget
+        if nbytes > budget:
+            raise BudgetError(
+                f"Loading {self!r} takes {format_bytes(nbytes)}, and the budget is {format_bytes(budget)}. "
+                "Map it with to_memmap(), take a slice, or raise the budget."
+            )
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        self._require_numbers()
+        if copy is False:
+            raise ArgumentError("A DiskArray becomes a NumPy array only by a copy. Map it with to_memmap().")
+        self._require_room(max(self._contents.aval.dtype.itemsize, np.dtype(dtype or bool).itemsize))
+        source = self._stored()
+        source.check()
+        array = arrays.read(source, [0] * self.ndim, self.shape, source.dtype)
+        return array if dtype is None else array.astype(dtype, copy=False)
+
+    def __getitem__(self, index: Any) -> Any:
+        parts = index if isinstance(index, tuple) else (index,)
+        if select_by_mask and not is_staging() and any(map(_is_mask, parts)):
+            return select_by_mask(self, index)
+        with switched_on():
+            return super().__getitem__(index)
+
+    def __iter__(self) -> Iterator[Any]:
+        if not self.ndim:
+            raise ArgumentError("A 0-d array has nothing to iterate over. Read it with item().")
+        return map(functools.partial(_row, self), range(len(self)))
+
+    @property
+    def at(self) -> Any:
+        """Indexed updates, as in ``x.at[0].set(1)``."""
+        return _Indexer(super().at)
+
+    def __copy__(self) -> "DiskArray":
+        return DiskArray._of(self._contents)
+
+    def __deepcopy__(self, memo: Any) -> "DiskArray":
+        return self.__copy__()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """An opened file is pickled by name. Scratch files go with their arrays, so those go by value."""
+        source, dtype = self._stored(), self._contents.aval.dtype
+        if isinstance(source, ScratchArray):
+            return _unpickled, (np.asarray(source.memmap()), dtype)
+        return DiskArray, (source, dtype)
+
+    def _facts(self) -> dict[str, str]:
+        source = self._contents.source
+        return {
+            "shape": str(self.shape),
+            "dtype": self.dtype.name,
+            "size": format_bytes(self.size * self._contents.aval.dtype.itemsize),
+            "place": "not computed yet" if source is None else source.name,
+        }
+
+    def __repr__(self) -> str:
+        facts = self._facts()
+        return f"DiskArray({facts['dtype']}[{','.join(map(str, self.shape))}], {facts['size']}, {facts['place']})"
+
+    def __format__(self, spec: str) -> str:
+        return format(self.item(), spec) if spec else repr(self)
+
+    def _repr_html_(self) -> str:
+        rows = "".join(f"<tr><th>{k}</th><td>{html.escape(v)}</td></tr>" for k, v in self._facts().items())
+        return f"<table><caption>DiskArray</caption>{rows}</table>"
+
+    def _origin_msg(self) -> str:
+        """What JAX adds when a function needs the elements in order to trace."""
+        return (
+            "\nThis value is a DiskArray. Load it with oz.materialize, or use oz.dynamic for a result whose "
+            "size depends on the data."
+        )
+
+    def full_lower(self) -> Any:
+        """JAX calls this just before it would run an operation on the array by itself."""
+        raise ModeError(
+            f"JAX was given {self!r}, and plain JAX takes DiskArrays only under a memory budget. Call "
+            'oz.set_memory_budget("1GB") in this thread, use `with oz.memory_budget("1GB"):`, or wrap the '
+            "function in oz.jit."
+        )
+
+
+@functools.lru_cache(maxsize=256)
+def _narrowed(aval: Any, dtype: Any) -> Any:
+    return aval.update(dtype=dtype)
+
+
+def _scratch_copy(source: Source) -> ScratchArray:
+    current = settings.current()
+    source.check()
+    copy = current.scratch.create(source.shape, source.dtype)
+    arrays.copy(source, copy, current.budget // 4)
+    return copy
+
+
+def _mapped_copy(source: Source) -> Any:
+    return _scratch_copy(source).memmap()  # the map outlives the file's name
+
+
+def _unpickled(array: np.ndarray, dtype: Any) -> DiskArray:
+    return DiskArray(_scratch_copy(MemorySource(array, "The pickled array")), dtype)
+
+
+def _is_mask(index: Any) -> bool:
+    return isinstance(index, np.ndarray | jax.Array) and index.dtype == bool and index.ndim > 0
+
+
+def _row(array: DiskArray, index: int) -> Any:
+    with switched_on():  # a dynamic index, so that all rows share a plan
+        return jax.lax.dynamic_index_in_dim(array, index, keepdims=False)
+
+
+def _under_mode(method: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(method)
+    def wrapped(*args: Any, **kwargs: Any) -> Any:
+        with switched_on():
+            return method(*args, **kwargs)
+
+    return wrapped
+
+
+class _Indexer:
+    """``x.at`` and ``x.at[index]``, whose methods work with the mode off."""
+
+    def __init__(self, indexer: Any) -> None:
+        self._indexer = indexer
+
+    def __getitem__(self, index: Any) -> "_Indexer":
+        return _Indexer(self._indexer[index])
+
+    def __getattr__(self, name: str) -> Any:
+        return _under_mode(getattr(self._indexer, name))
+
+
+def _through_numpy(convert: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda self, *args: convert(np.asarray(self), *args)
+
+
+def _add_array_methods() -> None:
+    """Those that give Python values read the array; the rest are JAX's own, run under the mode."""
+    conversions: list[Any] = [bool, int, float, complex, operator.index]
+    for convert in conversions:
+        setattr(DiskArray, f"__{convert.__name__}__", _through_numpy(convert))
+    for name in ("item", "tolist", "tobytes"):
+        setattr(DiskArray, name, _through_numpy(getattr(np.ndarray, name)))
+    for name, member in vars(Tracer).items():
+        if name in vars(DiskArray) or not getattr(vars(jax.Array).get(name), "__isabstractmethod__", False):
+            continue
+        if isinstance(member, property) and member.fget:
+            setattr(DiskArray, name, property(_under_mode(member.fget)))
+        elif callable(member):
+            setattr(DiskArray, name, _under_mode(member))
+
+
+_add_array_methods()

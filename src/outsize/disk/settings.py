@@ -1,9 +1,12 @@
 """The memory budget and the scratch space that calls use."""
 
+import contextlib
 import functools
 import math
 import numbers
 import re
+import threading
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -45,16 +48,50 @@ class Settings:
         return self.chosen_budget or _default_budget()
 
 
-_default = Settings(None, Scratch())
+@dataclass(eq=False)
+class _Scope:
+    settings: Settings
+    thread: int | None
+
+
+_UNSET = Settings(None, Scratch())
+_scopes = [_Scope(_UNSET, None)]  # the process's own, then the open blocks of every thread
+
+
+def _innermost(fallback: int) -> _Scope:
+    thread, scopes = threading.get_ident(), _scopes[::-1]
+    return next((scope for scope in scopes if scope.thread == thread), scopes[fallback])
 
 
 def current() -> Settings:
-    return _default
+    """Those of this thread's innermost block; a thread with none shares the latest block of another."""
+    latest = _scopes[-1]
+    return (latest if latest.thread is None else _innermost(fallback=0)).settings
 
 
-def set_memory_budget(
-    size: Size, *, scratch_dir: Any = None, scratch_limit: Size | None = None, allow_tmpfs: bool = False
-) -> None:
-    global _default
-    limit = None if scratch_limit is None else parse_size(scratch_limit, "scratch_limit")
-    _default = Settings(parse_size(size), Scratch(scratch_dir, limit, allow_tmpfs))
+def parse(size: Size | None, directory: Any, limit: Size | None, allow_tmpfs: bool) -> Settings:
+    """Settings from a user's arguments."""
+    budget = None if size is None else parse_size(size)
+    if directory is None and limit is None and not allow_tmpfs:
+        return Settings(budget, _UNSET.scratch)
+    scratch = Scratch(directory, None if limit is None else parse_size(limit, "scratch_limit"), allow_tmpfs)
+    _ = scratch.directory  # refuses an unfit folder now, rather than in the middle of some run
+    return Settings(budget, scratch)
+
+
+def replace(settings: Settings) -> None:
+    """Use ``settings`` until this thread's innermost block ends, or for good."""
+    _innermost(fallback=-1).settings = settings
+
+
+@contextlib.contextmanager
+def using(settings: Settings) -> Iterator[None]:
+    """Use ``settings`` for a block. If they name no scratch space, the current one stays."""
+    if settings.scratch is _UNSET.scratch:
+        settings = Settings(settings.chosen_budget, current().scratch)
+    scope = _Scope(settings, threading.get_ident())
+    _scopes.append(scope)
+    try:
+        yield
+    finally:
+        _scopes.remove(scope)

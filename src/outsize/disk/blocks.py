@@ -1,0 +1,267 @@
+"""Users' own block operations, as loops that slice their inputs and update their result in place."""
+
+import abc
+import functools
+import inspect
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.custom_derivatives import SymbolicZero
+
+from outsize.disk import schedule, settings
+from outsize.disk.mode import switched_on
+from outsize.disk.schedule import BlockError, Group, Shape
+from outsize.disk.traits import for_disk
+from outsize.program.functions import ArgumentError
+
+_LARGEST_BLOCK = 4 * 2**20
+
+
+class BlockParallelOp(abc.ABC):
+    """An operation that is defined block by block. Subclass it, and pass the subclass to `make_op`.
+
+    Blocks have one length along every axis, chosen from the budget; the last along an axis may be shorter.
+    ``self.grids[i]`` is the number of blocks along each axis of input ``i``.
+
+    >>> import numpy as np, outsize as oz
+    >>> class RowSums(oz.BlockParallelOp):
+    ...     def output_shape(self, shape):
+    ...         return shape[:1]
+    ...     def index_map(self, out_idx):
+    ...         return [((out_idx[0], k),) for k in range(self.grids[0][1])]
+    ...     def forward_block(self, block):
+    ...         return block.sum(axis=1)
+    >>> oz.make_op(RowSums)(oz.DiskArray.from_numpy(np.ones((2, 3)))).tolist()
+    [3.0, 3.0]
+    """
+
+    grids: tuple[Shape, ...]
+
+    @abc.abstractmethod
+    def output_shape(self, *shapes: Shape) -> Sequence[int]:
+        """The shape of the result, from those of the inputs."""
+
+    @abc.abstractmethod
+    def index_map(self, out_idx: Shape) -> Sequence[Sequence[Shape]]:
+        """The parts of one output block: a list of tuples, each with one block index for each input."""
+
+    @abc.abstractmethod
+    def forward_block(self, *blocks: jax.Array) -> jax.Array:
+        """One part of an output block, in that block's shape."""
+
+    def combine(self, acc: jax.Array, partial: jax.Array) -> jax.Array:
+        """The parts so far merged with the next, in the order of `index_map`. By default, their sum."""
+        return acc + partial
+
+    def backward_block(self, d_out_block: jax.Array, *blocks: jax.Array) -> Sequence[jax.Array | None]:
+        """The cotangent of each block, from that of `forward_block`'s result. By default, by autodiff."""
+        return jax.vjp(self.forward_block, *blocks)[1](d_out_block)
+
+
+def make_op(cls: type[BlockParallelOp], /, **options: Any) -> Callable[..., Any]:
+    """A function that applies a `BlockParallelOp` to arrays of any size within the budget.
+
+    Keyword arguments, given here or to the function, go to the constructor. They may be traced.
+
+    >>> import outsize as oz
+    >>> class Scale(oz.BlockParallelOp):
+    ...     def __init__(self, factor):
+    ...         self.factor = factor
+    ...     def output_shape(self, shape):
+    ...         return shape
+    ...     def index_map(self, out_idx):
+    ...         return [(out_idx,)]
+    ...     def forward_block(self, block):
+    ...         return self.factor * block
+    >>> oz.make_op(Scale)(oz.DiskArray.from_numpy([1, 2]), factor=3).tolist()
+    [3, 6]
+    """
+    if not (isinstance(cls, type) and issubclass(cls, BlockParallelOp)):
+        raise ArgumentError(f"make_op takes a subclass of BlockParallelOp, and was given {cls!r}.")
+    if inspect.isabstract(cls):
+        raise ArgumentError(f"{cls.__name__} must define {' and '.join(sorted(cls.__abstractmethods__))}.")
+
+    @functools.lru_cache(maxsize=32, typed=True)
+    def jitted(block_bytes: int, /, **static: Any) -> Callable[..., Any]:
+        def run(inputs: Any, traced: Any) -> Any:
+            construct = functools.partial(cls, **static)
+            result = _Loops(construct, inputs, traced, block_bytes).differentiable()(inputs, traced)
+            return for_disk(result) if result.ndim else result
+
+        run.__name__ = cls.__name__
+        return jax.jit(run)
+
+    def operation(*inputs: Any, **overrides: Any) -> Any:
+        given = {**options, **overrides}
+        traced = {name: value for name, value in given.items() if _holds_jax_arrays(value)}
+        static = {name: value for name, value in given.items() if name not in traced}
+        build = jitted if _is_hashable(tuple(static.values())) else jitted.__wrapped__
+        with switched_on():
+            return build(min(settings.current().budget // 32, _LARGEST_BLOCK), **static)(inputs, traced)
+
+    operation.__name__, operation.__doc__ = cls.__name__, cls.__doc__
+    return operation
+
+
+def _holds_jax_arrays(value: Any) -> bool:
+    return any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(value))
+
+
+def _is_hashable(value: Any) -> bool:
+    try:
+        hash(value)
+    except TypeError:
+        return False
+    return True
+
+
+def _add_at(total: jax.Array, block: jax.Array, start: Sequence[Any]) -> jax.Array:
+    return lax.dynamic_update_slice(total, lax.dynamic_slice(total, start, block.shape) + block, start)
+
+
+class _Loops:
+    """One operation on inputs of given types. ``traced`` are the constructor's arguments that are arrays."""
+
+    def __init__(self, construct: Callable[..., Any], inputs: Any, traced: Any, block_bytes: int) -> None:
+        op, shapes = construct(**traced), [x.shape for x in inputs]
+        self.construct, self.name = construct, type(op).__name__
+        self.shape = self._output_shape(op.output_shape(*shapes))
+        itemsize = max([4, *(x.dtype.itemsize for x in inputs)])
+        self.edge = schedule.choose_edge([self.shape, *shapes], block_bytes // itemsize)
+        self.grids = tuple(schedule.grid(shape, self.edge) for shape in shapes)
+        self.groups = schedule.groups(self.op(traced).index_map, self.name, [self.shape, *shapes], self.edge)
+        self.has_own_backward = type(op).backward_block is not BlockParallelOp.backward_block
+        self.dtype = jnp.result_type(*inputs)
+        if self.groups:
+            blocks = [jax.ShapeDtypeStruct(s, x.dtype) for s, x in zip(self.groups[0].shapes[1:], inputs)]
+            self.dtype = jnp.result_type(*jax.tree.leaves(jax.eval_shape(self._unchecked, traced, blocks)))
+        # A sum hands every part the same cotangent. Any other `combine` needs what it had accumulated.
+        self.keeps_history = not all(group.is_first or self._is_sum(group, traced) for group in self.groups)
+
+    def op(self, traced: Any) -> BlockParallelOp:
+        op = self.construct(**traced)
+        object.__setattr__(op, "grids", self.grids)  # it may be a frozen dataclass
+        return op
+
+    def _output_shape(self, returned: Any) -> Shape:
+        try:
+            shape = tuple(map(operator.index, returned))
+        except TypeError:
+            shape = (-1,)
+        if any(n < 0 for n in shape):
+            raise BlockError(f"{self.name}.output_shape returned {returned!r}. Return a tuple of lengths.")
+        return shape
+
+    def _is_sum(self, group: Group, traced: Any) -> bool:
+        block = jax.ShapeDtypeStruct(group.shapes[0], self.dtype)
+        jaxpr = jax.make_jaxpr(functools.partial(self._combine, traced))(block, block).jaxpr
+        if [eqn.primitive.name for eqn in jaxpr.eqns] != ["add"]:
+            return False
+        return {*map(id, jaxpr.eqns[0].invars)} == {*map(id, jaxpr.invars)} and (
+            jaxpr.outvars[0] is jaxpr.eqns[0].outvars[0]
+        )
+
+    def _checked(self, method: str, block: Any, shape: Shape, dtype: Any) -> jax.Array:
+        found = getattr(block, "shape", None)
+        if found != shape:
+            what = f"a {type(block).__name__}" if found is None else f"a block of shape {found}"
+            raise BlockError(
+                f"{self.name}.{method} returned {what} where a block of shape {shape} belongs. "
+                "Take sizes from the blocks that it is given: those at an edge are smaller."
+            )
+        if jnp.issubdtype(block.dtype, jnp.inexact) and not jnp.issubdtype(dtype, jnp.inexact):
+            raise BlockError(
+                f"{self.name}.{method} returned {block.dtype} where {dtype} belongs. Convert in forward_block."
+            )
+        return jnp.asarray(block, dtype)
+
+    def _unchecked(self, traced: Any, blocks: Sequence[Any]) -> Any:
+        return self.op(traced).forward_block(*blocks)
+
+    def _part(self, shape: Shape, traced: Any, blocks: Sequence[Any]) -> jax.Array:
+        return self._checked("forward_block", self._unchecked(traced, blocks), shape, self.dtype)
+
+    def _combine(self, traced: Any, acc: jax.Array, part: jax.Array) -> jax.Array:
+        return self._checked("combine", self.op(traced).combine(acc, part), acc.shape, self.dtype)
+
+    def forward(self, inputs: Any, traced: Any, keep: bool = False) -> tuple[jax.Array, list[Any]]:
+        """The result and, if asked to keep it, what each application of `combine` started from."""
+
+        def turn(group: Group, result: jax.Array, row: jax.Array) -> tuple[jax.Array, Any]:
+            (corner, *starts), (shape, *shapes) = group.starts(row, self.edge), group.shapes
+            part = self._part(shape, traced, list(map(lax.dynamic_slice, inputs, starts, shapes)))
+            if group.is_first:
+                return lax.dynamic_update_slice(result, part, corner), None
+            acc = lax.dynamic_slice(result, corner, shape)
+            combined = self._combine(traced, acc, part)
+            return lax.dynamic_update_slice(result, combined, corner), acc if keep else None
+
+        result, history = jnp.zeros(self.shape, self.dtype), []
+        for group in self.groups:
+            result, accs = lax.scan(functools.partial(turn, group), result, group.table)
+            history.append(accs)
+        return result, history
+
+    def _pull_back(self, traced: Any, blocks: list[Any], d_part: jax.Array) -> tuple[Any, Sequence[Any]]:
+        """The cotangents of ``traced`` and of the blocks."""
+        derived = functools.partial(self._part, d_part.shape)
+        if not self.has_own_backward:
+            return jax.vjp(derived, traced, blocks)[1](d_part)
+        given: Any = self.op(traced).backward_block(d_part, *blocks)
+        given = given if isinstance(given, tuple | list) else [given]
+        if len(given) != len(blocks):
+            raise BlockError(
+                f"{self.name}.backward_block returned {len(given)} blocks for {len(blocks)} inputs. "
+                "Return one for each, or None for one that has no gradient."
+            )
+        return traced and jax.vjp(lambda traced: derived(traced, blocks), traced)[1](d_part)[0], given
+
+    def backward(self, residuals: Any, d_result: Any) -> tuple[Any, Any]:
+        inputs, traced, history, wanted = residuals
+        leaves, tree = jax.tree.flatten((inputs, traced))
+        if isinstance(d_result, SymbolicZero):
+            return tree.unflatten([None] * len(leaves))
+
+        def turn(group: Group, state: Any, scanned: Any) -> tuple[Any, None]:
+            (totals, d_accs), (row, acc) = state, scanned
+            (corner, *starts), (shape, *shapes) = group.starts(row, self.edge), group.shapes
+            blocks = list(map(lax.dynamic_slice, inputs, starts, shapes))
+            d_part = lax.dynamic_slice(d_accs if self.keeps_history else d_result, corner, shape)
+            d_combine = None
+            if acc is not None:
+                pull = jax.vjp(self._combine, traced, acc, self._part(shape, traced, blocks))[1]
+                d_combine, d_acc, d_part = pull(d_part)
+                d_accs = lax.dynamic_update_slice(d_accs, d_acc, corner)
+            d_forward, d_blocks = self._pull_back(traced, blocks, d_part)
+            totals = dict(totals)
+            for i, (d_block, block, start) in enumerate(zip(d_blocks, blocks, starts)):
+                if i in totals and d_block is not None:
+                    d_block = self._checked("backward_block", d_block, block.shape, block.dtype)
+                    totals[i] = _add_at(totals[i], d_block, start)
+            for d_traced in (d_forward, d_combine):
+                for i, d_leaf in enumerate(jax.tree.leaves(d_traced), len(inputs)):
+                    if i in totals:
+                        totals[i] += d_leaf
+            return (totals, d_accs), None
+
+        state = {i: jnp.zeros_like(leaves[i]) for i in wanted}, d_result if self.keeps_history else None
+        for group, accs in zip(self.groups[::-1], history[::-1]):
+            state, _ = lax.scan(functools.partial(turn, group), state, (group.table, accs), reverse=True)
+        return tree.unflatten([state[0].get(i) for i in range(len(leaves))])
+
+    def differentiable(self) -> Callable[..., jax.Array]:
+        def with_residuals(*primals: Any) -> tuple[jax.Array, Any]:
+            leaves, tree = jax.tree.flatten(primals)
+            inputs, traced = tree.unflatten([leaf.value for leaf in leaves])
+            # Keys are part of a pytree's structure, so they reach the backward pass as plain integers.
+            wanted = {i: None for i, leaf in enumerate(leaves) if leaf.perturbed}
+            result, history = self.forward(inputs, traced, self.keeps_history)
+            return result, (inputs, traced, history, wanted)
+
+        apply = jax.custom_vjp(lambda inputs, traced: self.forward(inputs, traced)[0])
+        apply.defvjp(with_residuals, self.backward, symbolic_zeros=True)
+        return apply

@@ -1,0 +1,186 @@
+"""What becomes of each operation under the mode: JAX runs it, it is put off, or the engine runs it now."""
+
+import hashlib
+import threading
+from collections.abc import Sequence, Set
+from typing import Any
+
+import jax
+import numpy as np
+from jax import lax
+from jax.extend import source_info_util
+from jax.extend.core import Primitive
+from jax.extend.core.primitives import device_put_p
+
+from outsize.disk import lazy, settings
+from outsize.disk.array import DiskArray
+from outsize.disk.contents import Contents, live_shapes
+from outsize.disk.lazy import Call, Step
+from outsize.disk.mode import EVALUATION
+from outsize.disk.traits import Traits, describe
+from outsize.errors import UnsupportedError
+from outsize.planning.places import IN_MEMORY, share_memory
+
+Shapes = Set[tuple[int, ...]]
+
+_LONGEST_LAZY_CALL = 64  # equations
+_SMALLEST_FILL = 2**16
+_EXTREMES = frozenset(["reduce_max", "reduce_min"])
+_COMPARISONS = frozenset(["eq", "ne", "ge", "gt", "le", "lt"])
+
+
+class _Autodiff(threading.local):
+    """Follows eager differentiation, whose backward pass may build a gradient from small arrays alone."""
+
+    shapes: Shapes = frozenset()  # of the DiskArrays in the latest forward pass
+    is_forward = False
+
+    def observe(self, shapes: Shapes) -> Shapes:
+        """Given the shapes of an operation's DiskArrays, the shapes of result that belong on disk."""
+        stack = source_info_util.current_name_stack().stack
+        transforms = {entry.name for entry in stack if type(entry).__name__ == "Transform"}
+        was_forward, self.is_forward = self.is_forward, "jvp" in transforms and "transpose" not in transforms
+        if self.is_forward:
+            self.shapes = {*self.shapes, *shapes} if was_forward else shapes
+        return {*self.shapes, *shapes} if "transpose" in transforms else shapes
+
+
+_autodiff = _Autodiff()
+
+
+def apply(primitive: Primitive, args: Sequence[Any], params: dict[str, Any]) -> Any:
+    """The results of one operation, as `Trace.process_primitive` gives them."""
+    on_disk = [x for x in args if isinstance(x, jax.core.Tracer)]
+    if primitive is device_put_p and on_disk:
+        return _device_put(args, params)
+    traits, budget = describe(primitive, args, params), settings.current().budget
+    shapes = _autodiff.observe({x.shape for x in on_disk if x.ndim}) if on_disk or _autodiff.shapes else set()
+    if not on_disk and traits and primitive is not device_put_p:
+        shapes = _shapes_to_join(traits, shapes, budget)
+        is_large = traits.peak > budget or traits.growth > budget // 8
+        is_placed = "disk" in traits.spaces or "host" in traits.spaces
+        if not (shapes or is_large or is_placed) or any(map(_is_sharded, args)):
+            return EVALUATION.process_primitive(primitive, args, params)
+    elif not on_disk or not all(isinstance(x, DiskArray) for x in on_disk):  # JAX explains a leaked tracer
+        return EVALUATION.process_primitive(
+            primitive, [x for x in args if not isinstance(x, DiskArray)], params
+        )
+    if traits is None:
+        raise UnsupportedError(
+            f"`{params.get('name', primitive.name)}` uses a DiskArray together with references or tokens, "
+            "which cannot be tiled. Pass arrays only, or load the DiskArray with oz.materialize."
+        )
+    call = Call(traits, primitive, params, source_info_util.current().traceback)
+    results = _results(call, args, _spaces(traits, on_disk, shapes, budget), budget)
+    return results if primitive.multiple_results else results[0]
+
+
+def _device_put(args: Sequence[Any], params: dict[str, Any]) -> list[Any]:
+    """A DiskArray stays where it is."""
+    return [
+        x.__copy__() if isinstance(x, DiskArray) else device_put_p.bind(x, **dict(zip(params, zip(own))))[0]
+        for x, *own in zip(args, *params.values())
+    ]
+
+
+def _is_sharded(x: Any) -> bool:
+    return isinstance(x, jax.Array) and len(x.sharding.device_set) > 1
+
+
+def _shapes_to_join(traits: Traits, gradients: Shapes, budget: int) -> Shapes:
+    """The results of work in memory that belong with DiskArrays: their gradients, and their `zeros_like`."""
+    if not gradients and traits.growth < _SMALLEST_FILL:
+        return gradients
+    is_fill = traits.growth >= max(_SMALLEST_FILL, budget // 1024) and not any(
+        a.ndim for a in traits.in_avals
+    )
+    return {a.shape for a in traits.out_avals if a.shape in gradients or (is_fill and a.shape in live_shapes)}
+
+
+def _spaces(traits: Traits, on_disk: Sequence[Any], shapes: Shapes, budget: int) -> list[str]:
+    """Where each result goes. Those that resemble an operand on disk join it there, as do large ones."""
+    shapes = {*shapes, *(traits.marked if on_disk else ())}
+    if len(traits.out_avals) == 1 and any(1 < x.size == traits.out_avals[0].size for x in on_disk):
+        shapes.add(traits.out_avals[0].shape)  # a transpose or a reshape
+    named = [
+        space or ("disk" if aval.shape in shapes and aval.dtype != jax.dtypes.float0 else None)
+        for aval, space in zip(traits.out_avals, traits.spaces)
+    ]
+    places = iter(share_memory([n for n, space in zip(traits.sizes, named) if not space], budget // 8))
+    return [space or ("device" if next(places) is IN_MEMORY else "disk") for space in named]
+
+
+def _results(call: Call, args: Sequence[Any], spaces: list[str], budget: int) -> list[Any]:
+    traits, is_residual = call.traits, _autodiff.is_forward
+    in_memory = [aval for x, aval in zip(args, traits.in_avals) if not isinstance(x, DiskArray)]
+    is_urgent = (
+        traits.has_effects
+        or any(traits.spaces)
+        or sum(aval.size * aval.dtype.itemsize for aval in in_memory) > budget // 8
+        or (not is_residual and (traits.length > _LONGEST_LAZY_CALL or set(spaces) != {"disk"}))
+    )
+    operands = [x._operand() if isinstance(x, DiskArray) else x for x in args]
+    if not is_urgent:
+        lazy.shorten(operands, budget)
+        operands = [_own_copy(x, aval) for x, aval in zip(operands, traits.in_avals)]
+    if not _COMPARISONS.isdisjoint(traits.primitives):
+        operands = _with_fresh_extremes(operands, traits.in_avals)
+    step = Step(call, operands, is_residual)
+    promised = step.promise()
+    wanted = {contents: space for contents, space in zip(promised, spaces) if is_urgent or space != "disk"}
+    computed = lazy.compute(wanted, [step]) if wanted or traits.has_effects else {}
+    results = [
+        DiskArray._of(contents) if space == "disk" else _typed(computed[contents], contents.aval)
+        for contents, space in zip(promised, spaces)
+    ]
+    if len(operands) == len(results) == 1 and spaces == ["device"]:
+        _note_extreme(call, operands[0], results[0])
+    return results
+
+
+def _own_copy(operand: Any, aval: Any) -> Any:
+    """Its owner may change or donate an array in memory before a lazy step reads it."""
+    if isinstance(operand, Contents):
+        return operand
+    return np.array(operand, aval.dtype) if isinstance(aval.dtype, np.dtype) else operand.copy()
+
+
+def _typed(result: Any, aval: Any) -> Any:
+    if not isinstance(result, jax.Array) or result.weak_type == aval.weak_type:
+        return result
+    params = {"new_dtype": aval.dtype, "weak_type": aval.weak_type, "sharding": None}
+    return lax.convert_element_type_p.bind(result, **params)
+
+
+# Floats that are computed twice may differ in their last bits, so `y == y.max()` could find nothing in a
+# lazy `y`. Such a comparison takes the maximum again, in its own program, where the planner can see both.
+
+
+def _digest(array: Any) -> bytes:
+    return hashlib.blake2b(np.asarray(array).tobytes() + array.dtype.name.encode(), digest_size=16).digest()
+
+
+def _note_extreme(call: Call, operand: Any, result: jax.Array) -> None:
+    is_extreme = not _EXTREMES.isdisjoint(call.traits.primitives) and jax.dtypes.issubdtype(
+        result.dtype, np.floating
+    )
+    if is_extreme and isinstance(operand, Contents) and operand.step:
+        operand.extremes[_digest(result)] = call
+
+
+def _with_fresh_extremes(operands: list[Any], avals: Sequence[Any]) -> list[Any]:
+    known = {key: (call, x) for x in operands if isinstance(x, Contents) for key, call in x.extremes.items()}
+
+    def fresh(operand: Any, aval: Any) -> Any:
+        if isinstance(operand, Contents) or not isinstance(aval.dtype, np.dtype):
+            return operand
+        call, source = known.get(_digest(np.asarray(operand, aval.dtype)), (None, None))
+        if call is None:
+            return operand
+        (extreme,) = Step(call, [source]).promise()
+        params = {"new_sizes": aval.shape, "dimensions": None, "sharding": None}
+        traits = describe(lax.reshape_p, [DiskArray._of(extreme)], params)
+        assert traits
+        return Step(Call(traits, lax.reshape_p, params, call.traceback), [extreme]).promise()[0]
+
+    return list(map(fresh, operands, avals)) if known else operands
