@@ -342,7 +342,7 @@ def test_what_cannot_be_opened_says_why(tmp_path):
             open_source(value)
 
 
-def test_sources_and_loans_hold_no_descriptors(tmp_path):
+def test_sources_and_loans_do_not_exhaust_descriptors(tmp_path):
     np.save(tmp_path / "x.npy", sample((16,)))
     limits = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (len(os.listdir("/dev/fd")) + 100, limits[1]))
@@ -351,7 +351,8 @@ def test_sources_and_loans_hold_no_descriptors(tmp_path):
         loans = [source.lend((0,), (16,)) for source in sources]
     finally:
         resource.setrlimit(resource.RLIMIT_NOFILE, limits)
-    assert_same(loans[-1].array, sample((16,)))
+    assert_same(loans[0].array, sample((16,)))
+    assert_same(load(sources[-1]), sample((16,)))
 
 
 def test_optional_libraries_are_imported_late_and_their_absence_is_explained(tmp_path):

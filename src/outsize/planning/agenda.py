@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 from outsize.planning.anchors import find_anchors
-from outsize.planning.costs import COPY, DISPATCH, READ, WRITE, Body, Total
+from outsize.planning.costs import COPY, DECODE, DISPATCH, READ, WRITE, Body, Total
 from outsize.planning.places import ON_DISK, Place, Resources, Space
 from outsize.planning.pulling import Piece, Puller, Region
 from outsize.program.graph import Graph, Node, Value, derived, flatten_function
@@ -96,7 +96,8 @@ class Agenda:
             return math.prod(span.extra for span in piece.box) * piece.value.dtype.itemsize
 
         def seconds(value: Value, size: int, rate: float) -> float:
-            return size * (COPY if self.place(value).space is Space.MEMORY else rate)
+            place = self.place(value)
+            return size * (COPY if place.space is Space.MEMORY else DECODE if place.chunks else rate)
 
         sizes = [nbytes(Piece(v, entry.box(v))) for entry in region.entries for v in entry.node.outputs]
         read = [nbytes(piece) for piece in region.reads]

@@ -13,7 +13,7 @@ from outsize.tiling.rules import Kind
 from outsize.tiling.spans import Box, Span
 
 # Seconds for one byte, on one core.
-READ, WRITE, DECODE, COPY = 5e-10, 1e-9, 2e-9, 1e-10
+READ, WRITE, DECODE, COPY = 5e-10, 1e-9, 6e-9, 1e-10
 DISPATCH = 2e-4  # seconds for one tile
 _SEEK = 8192  # starting another run in a file costs as much as this many bytes
 
@@ -121,7 +121,7 @@ class Transfer(NamedTuple):
                 repeats[span.loop] = min(tiles[span.loop], max(float(n / step), 1))
         nbytes = math.prod(repeats[loop] for loop in self.loops) * math.prod(lengths) * self.itemsize
         if self.place.chunks:
-            return nbytes, nbytes * max(self.rate, DECODE)
+            return nbytes, nbytes * DECODE
         run, pitch = float(self.itemsize), float(self.itemsize)
         for axis in reversed(self.place.order or range(len(lengths))):
             run, pitch = run * lengths[axis], pitch * self.shape[axis]

@@ -1,7 +1,10 @@
 """Growing a pass from one anchor to all the others that can share its loops."""
 
 import heapq
+import itertools
 import math
+from collections.abc import Iterator
+from typing import Any
 
 from outsize.planning.agenda import Agenda
 from outsize.planning.pulling import Piece
@@ -9,7 +12,7 @@ from outsize.program.graph import Node, Value
 from outsize.tiling.rules import Cell, Kind
 from outsize.tiling.spans import Box, Scale, Span, UnrelatedLoops, looped, loops_of, ratio
 
-_DEEPEST_ADOPTION = 100
+_DEEPEST_ADOPTION, _MOST_MATCHES = 100, 4
 _MOST_RAGGED = 0.2  # the share of a loop that a member may leave unused
 
 
@@ -39,27 +42,33 @@ class Fusion:
         self._join(seed, cell, 0)
         while self._waiting:
             node = heapq.heappop(self._waiting)
-            if node not in self.cells and (matched := self._match(node)):
-                self._join(node, matched, 0)
+            if node not in self.cells:
+                any(
+                    self._join(node, matched, 0)
+                    for matched in itertools.islice(self._matches(node), _MOST_MATCHES)
+                )
 
-    def _match(self, node: Node) -> Cell | None:
-        """The cell at which ``node`` would read the pass's values as the pass has them."""
+    def _matches(self, node: Node) -> Iterator[Cell]:
+        """The cells at which ``node`` would read the pass's values as the pass has them, the likeliest first."""
         if node in self.agenda.procedures or node.has_effects:
-            return None
-        tiling, found = self.agenda.tiling(node), {}
+            return
+        tiling = self.agenda.tiling(node)
+        ranks: dict[int, dict[tuple[int, Span], Any]] = {loop: {} for loop in sorted(self.loops)}
         for index, factor in enumerate(tiling.factors):
             if factor.kind is Kind.WHOLE or factor.size < 2:
                 continue
             for value, axis, scale in self._probe(node, index):
                 known = self._axes.get((value, axis))
-                if known and known.scale * scale > 0:
-                    rank = value.node in self.cells, value.nbytes
-                    if known.loop not in found or rank > found[known.loop][0]:
-                        found[known.loop] = rank, index, ratio(known.scale, scale)
-        spans = {index: looped(loop, scale) for loop, (_, index, scale) in found.items() if loop is not None}
-        if len(spans) < len(self.loops):
-            return None
-        return tuple(spans.get(index, span) for index, span in enumerate(tiling.whole_cell()))
+                if known and known.loop is not None and known.scale * scale > 0:
+                    choice, rank = (
+                        (index, looped(known.loop, ratio(known.scale, scale))),
+                        (value.node in self.cells, value.nbytes),
+                    )
+                    ranks[known.loop][choice] = max(rank, ranks[known.loop].get(choice, rank))
+        for choices in itertools.product(
+            *(sorted(rank, key=rank.__getitem__, reverse=True) for rank in ranks.values())
+        ):
+            yield tuple(dict(choices).get(index, span) for index, span in enumerate(tiling.whole_cell()))
 
     def _probe(self, node: Node, factor: int) -> list[tuple[Value, int, Scale]]:
         """The axes of stored values that a factor of ``node`` runs along."""

@@ -173,6 +173,7 @@ class Plan:
     places: dict[Value, Place]
     budget: int
     scratch_bytes: int
+    fits: bool  # whether every array of the program fits in memory whole
 
     @property
     def passes(self) -> Sequence[Step]:
@@ -194,10 +195,7 @@ class Plan:
     @property
     def is_one_call(self) -> bool:
         """Whether the whole program fits in memory at once, and touches no file."""
-        is_whole = all(isinstance(step, Pass) and not step.body.extents for step in self.steps)
-        return (
-            len(self.steps) <= 1 and is_whole and all(p.space is Space.MEMORY for p in self.places.values())
-        )
+        return self.fits and all(place.space is Space.MEMORY for place in self.places.values())
 
     def _rows(self, prefix: str) -> Iterator[list[str]]:
         for number, step in enumerate(self.passes, 1):

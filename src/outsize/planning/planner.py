@@ -15,6 +15,7 @@ from outsize.planning.plan import Pass, Plan, Routine, Step
 from outsize.planning.scheduling import Draft, Scheduler, TooLarge, Underestimated
 from outsize.planning.tiles import Search
 from outsize.program.graph import Graph, Node, Value, derived, peak_bytes, rewrite
+from outsize.tiling.moments import merge_moments
 from outsize.tiling.rules import Kind, Scope, expand, tiling_of
 from outsize.tiling.stored import ROUTINES, VIEWS, result_p, traffic
 
@@ -92,6 +93,8 @@ class _Planning:
         self.places = dict(zip(graph.inputs, inputs, strict=True))
         files = frozenset(value for value, place in self.places.items() if place.space is not Space.MEMORY)
         self.graph = rewrite(graph, functools.partial(expand, scope=Scope(resources.budget, files, whole)))
+        if not whole:
+            merge_moments(self.graph)
         self.places.update(dict.fromkeys(self.graph.constants, IN_MEMORY))
         self._give_results(outputs, may_alias)
         for (value,) in (boundary.outputs for boundary in regions.exits(self.graph)):
@@ -145,7 +148,7 @@ class _Planning:
                 self._count(step, places)
             if step.memory + step.resident > budget:
                 raise TooLarge(step.nodes[0], step.memory + step.resident)
-        return Plan(self.graph, steps, places, budget, scratch)
+        return Plan(self.graph, steps, places, budget, scratch, self.whole)
 
     def _step(self, item: Draft | Node) -> Step:
         if isinstance(item, Draft):

@@ -96,12 +96,16 @@ class RawSource(Source):
         )
         if len(extents) != 1 or extents[0].offset % ALIGNMENT or extents[0].segments()[0]:
             return None
+        nbytes = boxes.count_bytes(size, self.dtype)
+        if system.WriterBar.is_scarce():
+            return None
         with self.file.opened() as descriptor:
-            memory = system.map_bytes(descriptor, extents[0].offset, boxes.count_bytes(size, self.dtype))
+            bar = system.WriterBar(descriptor)
+            memory = None if bar.is_too_late else system.map_bytes(descriptor, extents[0].offset, nbytes)
             if memory is None:
                 return None
             system.load_pages(*byte_bounds(memory))
-        return MappedLoan(memory.view(self.dtype).reshape(size))
+        return MappedLoan(memory.view(self.dtype).reshape(size), bar)
 
     def take(self, rows: np.ndarray, start: Index, out: np.ndarray) -> None:
         if out.size == 0:
@@ -154,9 +158,14 @@ class RawSource(Source):
         return str(self.path), self.file.stamp or (), at.offset, at.shape, at.strides, str(at.dtype)
 
 
+@dataclass
 class MappedLoan(Loan):
+    bar: system.WriterBar | None = None
+
     def release(self) -> None:
         system.drop_pages(*byte_bounds(self.array))
+        if self.bar:
+            self.bar.lift()
 
 
 class RawSink(Sink):

@@ -1,12 +1,17 @@
 """System calls that Python lacks, or makes while holding the GIL, with stand-ins off Linux."""
 
+import contextlib
 import ctypes
 import errno
+import fcntl
 import mmap
 import os
+import signal
 import sys
 import weakref
+from collections.abc import Callable
 from pathlib import Path
+from typing import ClassVar
 
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
@@ -18,6 +23,7 @@ _MADV_POPULATE_READ = 22
 _SYNC_WAIT, _SYNC_WRITE = 1, 2
 _MREMAP_MAYMOVE = 1
 _AT_FDCWD = -100
+_MOST_BARS = 64
 
 _libc = ctypes.CDLL(None, use_errno=True)
 _long, _pointer = ctypes.c_int64, ctypes.c_void_p
@@ -74,6 +80,41 @@ def map_again(view: np.ndarray) -> np.ndarray | None:
         return None
     memory = np.asarray(_Map(address, high - low))
     return np.ndarray(view.shape, view.dtype, memory, view.ctypes.data - low, view.strides)
+
+
+class WriterBar:
+    """Makes whoever would truncate a mapped file wait, since reading past its end is a SIGBUS.
+
+    It is a Linux read lease, which only a file's owner may take, and only on a local file system.
+    """
+
+    _held: ClassVar[set[int]] = set()
+
+    def __init__(self, descriptor: int) -> None:
+        self.is_too_late = False  # someone has the file open for writing
+        self.lift: Callable[[], object] = lambda: None
+        if sys.platform != "linux":
+            return
+        try:
+            fcntl.fcntl(descriptor, fcntl.F_SETSIG, signal.SIGURG)  # ignored, where SIGIO would kill
+            fcntl.fcntl(descriptor, fcntl.F_SETLEASE, fcntl.F_RDLCK)
+        except OSError as error:
+            self.is_too_late = error.errno == errno.EAGAIN
+            return
+        self._held.add(own := os.dup(descriptor))
+        self.lift = weakref.finalize(self, self._unlock, own)
+
+    @classmethod
+    def is_scarce(cls) -> bool:
+        """Each holds a file descriptor, and a process may have few."""
+        return len(cls._held) >= _MOST_BARS
+
+    @classmethod
+    def _unlock(cls, descriptor: int) -> None:
+        cls._held.discard(descriptor)
+        with contextlib.suppress(OSError):  # the kernel ends a lease that a writer has long waited for
+            fcntl.fcntl(descriptor, fcntl.F_SETLEASE, fcntl.F_UNLCK)
+        os.close(descriptor)
 
 
 def _advise(low: int, high: int, advice: int) -> bool:

@@ -63,20 +63,6 @@ class RowSink(Sink):
         self.sink.sync()
 
 
-class Window(_View):
-    """A box of a source that starts at its first element."""
-
-    def __init__(self, source: Source, shape: Index) -> None:
-        super().__init__([source], shape, source.dtype)
-        self.layout = source.layout
-
-    def read(self, start: Index, out: np.ndarray) -> None:
-        self.parts[0].read(start, out)
-
-    def lend(self, start: Index, size: Index) -> Loan | None:
-        return self.parts[0].lend(start, size)
-
-
 class Concatenation(_View):
     """Sources joined along any axis."""
 

@@ -7,6 +7,7 @@ from outsize.tiling import (  # noqa: F401
     indexing,
     linalg,
     lookups,
+    moments,
     random,
     reductions,
     shapes,

@@ -65,7 +65,7 @@ def take_rows(node: Node, scope: Scope) -> Callable[..., Any] | None:
     (operand, indices), (result,) = node.inputs, node.outputs
     numbers, sizes = node.params["dimension_numbers"], node.params["slice_sizes"]
     indexed = [int(axis) for axis in numbers.start_index_map]
-    if not (result.size and indexed):
+    if not (operand.size and indexed):
         return None
     batching = dict(zip(numbers.operand_batching_dims, numbers.start_indices_batching_dims))
     axes = [a for a in range(operand.ndim) if a in indexed or a in batching or sizes[a] < operand.shape[a]]
@@ -95,7 +95,9 @@ def take_rows(node: Node, scope: Scope) -> Callable[..., Any] | None:
 def put_rows(node: Node, scope: Scope) -> Callable[..., Any] | None:
     (operand, indices, updates), numbers = node.inputs, node.params["dimension_numbers"]
     indexed, sizes = [int(axis) for axis in numbers.scatter_dims_to_operand_dims], window_sizes(node)
-    if not (scope.is_large(operand.nbytes) and updates.size) or applies_function(node):
+    if not updates.size:
+        return lambda x, rows, values: x
+    if not scope.is_large(operand.nbytes) or applies_function(node):
         return None
     if update := as_dynamic_update(node):
         return update

@@ -206,6 +206,9 @@ def tiling_of(node: Node) -> Tiling:
 
 def expand(node: Node, scope: Scope) -> Callable[..., Any] | None:
     """What replaces a node, if anything."""
+    is_empty = node.outputs and not any(value.size for value in node.outputs)
+    if is_empty and any(value.shape for value in node.inputs) and not node.has_effects:
+        return lambda *operands: [jnp.zeros(value.shape, value.dtype) for value in node.outputs]
     return EXPANSIONS[node.name](node, scope) if node.name in EXPANSIONS else None
 
 

@@ -74,11 +74,9 @@ def _groups(old: Sequence[int], new: Sequence[int]) -> list[tuple[list[int], lis
 
 
 @rule("reshape")
-def reshape(node: Node) -> Tiling | None:
+def reshape(node: Node) -> Tiling:
     """Windowed along the first axis of each split or merged group; else a view of the stored operand."""
     old, new = node.inputs[0].shape, node.outputs[0].shape
-    if 0 in old:
-        return None
     groups = _groups(old, new)
     inner = [(math.prod(old[a] for a in b[1:]), math.prod(new[a] for a in c[1:])) for b, c in groups]
 

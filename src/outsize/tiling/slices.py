@@ -27,10 +27,8 @@ def _moving(node: Node, operands: Sequence[Any], emit: Callable[..., list[Array]
 
 
 @rule("slice")
-def slice_(node: Node) -> Tiling | None:
+def slice_(node: Node) -> Tiling:
     """Windowed along every axis; only the range that is asked for is read."""
-    if not node.outputs[0].size:
-        return None
     starts = node.params["start_indices"]
     strides = node.params["strides"] or [1] * len(starts)
     windows: dict[int, Any] = {
@@ -132,8 +130,6 @@ def concatenate(node: Node) -> Tiling:
 @expansion("concatenate")
 def join_stored(node: Node, scope: Scope) -> Callable[..., Any] | None:
     axis, result = node.params["dimension"], node.outputs[0]
-    if not result.size:
-        return lambda *parts: jnp.zeros(result.shape, result.dtype)
     if not all(value.size for value in node.inputs):
         return lambda *parts: lax.concatenate([x for x in parts if x.size], axis)
     # A kernel would load a tile of every part, to use one of them.
@@ -198,7 +194,7 @@ def _shifted(x: Array, starts: dict[int, Array], shape: tuple[int, ...]) -> Arra
 def dynamic_slice(node: Node, scope: Scope) -> Callable[..., Any] | None:
     """Windowed along every axis, once the start is known; only the slice is read."""
     operand, result = node.inputs[0], node.outputs[0]
-    if not (scope.is_large(operand.nbytes) or scope.spares_reading(operand, result)) or not result.size:
+    if not (scope.is_large(operand.nbytes) or scope.spares_reading(operand, result)):
         return None
     return lambda x, *starts: _shifted(x, _starts(x, result, starts), result.shape)
 

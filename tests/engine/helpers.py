@@ -1,0 +1,41 @@
+import re
+
+import jax
+import numpy as np
+
+import outsize as oz
+
+
+def on_disk(tree):
+    return jax.tree.map(oz.DiskArray.from_numpy, tree)
+
+
+def normal(*shape, seed=0):
+    return np.random.default_rng(seed).standard_normal(shape).astype(np.float32)
+
+
+def assert_same(got, want, tolerance=1e-4, least_scale=1e-30):
+    """Integers exactly; floats to rounding, relative to the largest element."""
+    assert jax.tree.structure(got) == jax.tree.structure(want)
+    for a, b in zip(jax.tree.leaves(got), jax.tree.leaves(want)):
+        assert (a.shape, a.dtype) == (b.shape, b.dtype)
+        a, b = np.asarray(a), np.asarray(b)
+        if b.dtype.kind in "biu":
+            np.testing.assert_array_equal(a, b)
+        else:
+            a, b = a.astype(np.complex128), b.astype(np.complex128)
+            scale = np.abs(b[np.isfinite(b)]).max(initial=least_scale)
+            np.testing.assert_allclose(a, b, rtol=tolerance, atol=tolerance * scale)
+
+
+def check(f, *args, budget, tolerance=1e-4):
+    """Run ``f`` on files and in memory, and return its plan."""
+    jitted, files = oz.jit(f, budget=budget), on_disk(args)
+    assert_same(jitted(*files), jax.jit(f)(*args), tolerance)
+    plan = jitted.explain(*files)
+    assert plan.peak_memory <= plan.budget
+    return plan
+
+
+def suggested_budget(error):
+    return re.search(r"A budget of (.+) would do", str(error))[1]
