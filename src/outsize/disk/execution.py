@@ -1,5 +1,6 @@
 """Planning and running a traced program on arrays of any kind."""
 
+import contextlib
 import functools
 import os
 from collections.abc import Hashable, Sequence
@@ -11,13 +12,19 @@ import numpy as np
 
 from outsize.disk import results
 from outsize.disk.array import DiskArray
-from outsize.disk.results import Files, Spaces
-from outsize.errors import UnsupportedError
+from outsize.disk.results import Destination, Files, Spaces
+from outsize.errors import BudgetError, UnsupportedError
 from outsize.planning.places import IN_MEMORY, ON_DISK, Place, Resources, Space
 from outsize.planning.plan import Plan
 from outsize.planning.planner import plan
 from outsize.program.graph import Graph, Value, flatten
 from outsize.running import arrays, kernels, memory
+from outsize.running.cluster.runner import ClusterRunner
+from outsize.running.cluster.splitting import explained
+from outsize.running.cluster.workers import Workers
+from outsize.running.resuming import matching
+from outsize.running.resuming.journal import Journal, Record, read_record
+from outsize.running.resuming.runner import ResumingRunner
 from outsize.running.runner import Runner, as_stored
 from outsize.storage import MemorySource, Scratch, Sink, Source
 
@@ -60,53 +67,107 @@ class Executable:
 
     def explain(self, arguments: Sequence[Any], spaces: Spaces, options: Options) -> Plan:
         """The plan for arguments, which may be ``ShapeDtypeStruct``s that stand for files."""
-        return self._plan(*self._operands(arguments, options), spaces, {}, options)
+        workers = None if options.cluster is None else Workers(options.cluster)
+        saved = None if options.resume is None else read_record(options.resume)
+        resources = _resources(options, workers, saved)
+        chosen = self._plan(arguments, self._operands(arguments), spaces, {}, resources, workers)
+        return explained(chosen, len(workers.known), workers.threads) if workers else chosen
 
     def __call__(self, arguments: Sequence[Any], spaces: Spaces, options: Options) -> list[Any]:
         """The results: ``jax.Array``s, NumPy arrays and ``DiskArray``s, by their spaces."""
-        with jax.core.eval_context(), Files() as files:
-            operands, disk_shapes = self._operands(arguments, options)
+        workers = None if options.cluster is None else Workers(options.cluster)
+        resuming = contextlib.nullcontext() if options.resume is None else Journal(options.resume)
+        with resuming as journal, jax.core.eval_context(), Files() as files:
+            operands = self._operands(arguments)
+            header = matching.identify(journal, self.graph, operands, bool(workers)) if journal else {}
+            resources = _resources(options, workers, journal.saved if journal else None)
+            extras: dict[str, Any] = {"workers": workers} if workers else {}
+            if journal:
+                header |= {"budget": resources.budget, "cores": resources.cores}
+                extras |= {"journal": journal, "header": header}
+                _reclaim_published(journal, spaces)
             sinks = files.open(spaces, self.graph.outputs)
-            chosen = self._plan(operands, disk_shapes, spaces, sinks, options)
-            given = Runner(chosen, options.scratch, options.progress)(operands, sinks)
+            chosen = self._plan(arguments, operands, spaces, sinks, resources, workers)
+            runner = _RUNNERS[bool(workers), bool(journal)]
+            given = runner(chosen, options.scratch, options.progress, **extras)(operands, sinks)
             published = files.publish()
             return [
                 _presented(published.get(i, stored), value, chosen.places[value], space)
                 for i, (stored, value, space) in enumerate(zip(given, chosen.graph.outputs, spaces))
             ]
 
-    def _operands(
-        self, arguments: Sequence[Any], options: Options
-    ) -> tuple[list[Any], frozenset[tuple[int, ...]]]:
-        operands, disk_shapes = [], set()
-        for argument, value in zip([*arguments, *self.closed_over], self.graph.inputs, strict=True):
-            is_abstract = isinstance(argument, jax.ShapeDtypeStruct)
-            if isinstance(argument, DiskArray) or (is_abstract and value.nbytes > options.budget // 16):
-                disk_shapes.add(value.shape)
+    def _operands(self, arguments: Sequence[Any]) -> list[Any]:
+        def operand(argument: Any, value: Value) -> Any:
             if isinstance(argument, DiskArray):
-                operands.append(argument._stored())
-            else:
-                operands.append(argument if is_abstract else as_stored(argument, value.dtype))
-        return operands, frozenset(disk_shapes)
+                return argument._stored()
+            return (
+                argument if isinstance(argument, jax.ShapeDtypeStruct) else as_stored(argument, value.dtype)
+            )
+
+        return [
+            operand(*pair) for pair in zip([*arguments, *self.closed_over], self.graph.inputs, strict=True)
+        ]
 
     def _plan(
         self,
+        arguments: Sequence[Any],
         operands: list[Any],
-        disk_shapes: frozenset[tuple[int, ...]],
         spaces: Spaces,
         sinks: dict[int, Sink],
-        options: Options,
+        resources: Resources,
+        workers: Workers | None,
     ) -> Plan:
+        disk_shapes = frozenset(
+            value.shape
+            for argument, value in zip([*arguments, *self.closed_over], self.graph.inputs)
+            if isinstance(argument, DiskArray)
+            or (isinstance(argument, jax.ShapeDtypeStruct) and value.nbytes > resources.budget // 16)
+        )
         inputs = tuple(map(_place, operands))
-        outputs = tuple(results.places(self.graph.outputs, spaces, sinks, disk_shapes, options.budget))
-        key = inputs, outputs, options.budget
+        outputs = tuple(results.places(self.graph.outputs, spaces, sinks, disk_shapes, resources.budget))
+        key = inputs, outputs, resources
         if key not in self._plans:
             if len(self._plans) >= _MOST_PLANS:
                 self._plans.clear()
-            with jax.core.eval_context():
-                resources = Resources(options.budget, _cores(), kernels.measure)
-                self._plans[key] = plan(self.graph, inputs, outputs, resources)
+            try:
+                with jax.core.eval_context():
+                    self._plans[key] = plan(self.graph, inputs, outputs, resources)
+            except (BudgetError, UnsupportedError) as error:
+                if not workers or workers.most_threads == 1:
+                    raise
+                raise type(error)(
+                    f"{error} These sizes are for each of a worker's {workers.most_threads} threads, "
+                    "which share its budget equally."
+                ) from None
         return self._plans[key]
+
+
+class _ResumingClusterRunner(ClusterRunner, ResumingRunner):
+    """It saves between steps, since the workers hold the state of a pass."""
+
+
+# By whether there is a cluster, and whether there is a folder to resume from.
+_RUNNERS: dict[tuple[bool, bool], type[Runner]] = {
+    (False, False): Runner,
+    (False, True): ResumingRunner,
+    (True, False): ClusterRunner,
+    (True, True): _ResumingClusterRunner,
+}
+
+
+def _resources(options: Options, workers: Workers | None, saved: Record | None) -> Resources:
+    """What to plan for. On a cluster that is one thread, so that no tile depends on how many there are."""
+    named = None if options.budget_is_default else options.budget
+    budget, cores = (workers.share(named), 1) if workers else (options.budget, _cores())
+    if saved:
+        budget, cores = matching.stored_resources(saved, named and budget)
+    return Resources(budget, cores, kernels.measure)
+
+
+def _reclaim_published(journal: Journal, spaces: Spaces) -> None:
+    for file in {space for space in spaces if isinstance(space, Destination)}:
+        if matching.was_published(journal, file.path, file.positions):
+            file.options["overwrite"] = True
 
 
 def _place(operand: Any) -> Place:
@@ -121,6 +182,7 @@ def _place(operand: Any) -> Place:
 def _presented(stored: Any, value: Value, place: Place, space: Any) -> Any:
     if place.space is not Space.MEMORY:
         return DiskArray(stored, value.dtype)
-    array = arrays.to_device(stored.array, value.dtype) if isinstance(stored, MemorySource) else stored
+    is_in_memory = isinstance(stored, MemorySource)
+    array = arrays.to_device(stored.array, value.dtype) if is_in_memory else arrays.load(stored, value.dtype)
     is_for_host = (space or (value.node and value.node.params.get("space"))) == "host"
     return np.asarray(array) if is_for_host and isinstance(value.dtype, np.dtype) else array

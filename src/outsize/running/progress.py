@@ -18,9 +18,9 @@ class Progress:
     """Counts the bytes that a plan moves. ``wanted`` is True, False, or None for where a person looks on."""
 
     def __init__(self, plan: Plan, wanted: bool | None) -> None:
-        self._is_on = _is_watched() if wanted is None else wanted
+        self.is_on = _is_watched() if wanted is None else wanted
         self._due = time.monotonic() + (0 if wanted else _DELAY)
-        self._passes = {step: number for number, step in enumerate(plan.passes, 1)} if self._is_on else {}
+        self._passes = {step: number for number, step in enumerate(plan.passes, 1)} if self.is_on else {}
         self._total = sum(map(_weight, self._passes))
         self._step: Step | None = None
         self._before, self._within = 0, 0.0

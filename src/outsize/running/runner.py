@@ -4,6 +4,7 @@ import contextlib
 import traceback
 import weakref
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -32,6 +33,8 @@ def as_stored(array: Any, dtype: Any, name: str = "An argument") -> Stored:
 
 class Runner:
     """One call of a plan, in this process. Subclasses save its state, or send its steps elsewhere."""
+
+    folder: Path | None = None  # where `file` puts arrays, if not in scratch
 
     def __init__(self, plan: Plan, scratch: Scratch, progress: bool | None) -> None:
         self.plan, self._scratch = plan, scratch

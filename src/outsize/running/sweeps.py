@@ -22,7 +22,7 @@ _TILES_READ_AHEAD = 4
 
 
 class Partial(NamedTuple):
-    """The combined states of ``count`` consecutive tiles, from the ``first``, of the totals over ``loops``."""
+    """The totals over ``loops``, combined for ``count`` consecutive tiles from the ``first``."""
 
     loops: Loops
     indices: Index  # those of the other loops, and 0 for these
