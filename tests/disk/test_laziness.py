@@ -1,5 +1,8 @@
 """When work runs, and what it leaves on disk."""
 
+import gc
+import weakref
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -159,3 +162,17 @@ def test_a_program_can_absorb_its_lazy_arguments(plans):
     total, shifted = absorbed(arguments, spaces, Options(current.budget, current.scratch))
     assert is_lazy(y) and len(plans) == 1
     assert_close((total, shifted), (values(x).sum() * 6, values(x).T * 3), 1e-4)
+
+
+def test_a_jitted_function_in_memory_keeps_its_options_and_can_be_freed():
+    def double(x):
+        return 2 * x
+
+    device, freed = jax.devices()[1], weakref.ref(double)
+    placed = jax.jit(double, out_shardings=jax.sharding.SingleDeviceSharding(device))
+    x = jnp.ones(3)
+    assert jax.jit(double)(x).devices() != placed(x).devices() == {device}
+    assert jax.jit(double, donate_argnums=0)(x).tolist() == [2, 2, 2] and x.is_deleted()
+    del double, placed
+    gc.collect()
+    assert freed() is None

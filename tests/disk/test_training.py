@@ -1,5 +1,9 @@
 """Unchanged libraries, with parameters and optimiser state on disk."""
 
+import re
+import runpy
+from pathlib import Path
+
 import equinox as eqx
 import flax.linen as nn
 import jax
@@ -69,3 +73,11 @@ def test_a_thousand_steps_keep_one_plan_and_one_file(scratch, plans):
         w.update_(w - 0.001 * step(w)[1])
     assert len(scratch()) == 1 and len(set(map(id, plans))) == 2
     assert_close(values(w), normal((16, 16)) * 0.999**1000, 1e-4)
+
+
+def test_the_example_learns(monkeypatch, capsys):
+    monkeypatch.setattr("sys.argv", ["train_on_disk.py", "--budget-mib", "4", "--steps", "3"])
+    runpy.run_path(Path(__file__).parents[2] / "examples" / "train_on_disk.py", run_name="__main__")
+    printed = capsys.readouterr().out
+    first, second, third = map(float, re.findall(r"loss ([\d.]+)", printed))
+    assert first > second > third and "4.0 times the budget" in printed

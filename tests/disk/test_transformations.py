@@ -2,6 +2,7 @@
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 from jax import lax
 
@@ -89,3 +90,9 @@ def test_shapes_are_known_without_reading(plans):
     assert jax.eval_shape(lambda x: x.T, x).shape == LARGE[::-1]
     assert jax.tree.map(len, {"x": x}) == {"x": LARGE[0]}
     assert not plans
+
+
+def test_integers_may_be_among_the_differentiated_arguments():
+    x, counts = disk(LARGE), oz.DiskArray.from_numpy(np.arange(LARGE[0], dtype=np.int32))
+    gradient = jax.grad(lambda x, counts: (x[:, 0] * counts).sum(), (0, 1), allow_int=True)
+    check(lambda x, counts: gradient(x, counts)[0], x, counts)

@@ -14,7 +14,7 @@ from jax.core import ShapedArray, Tracer
 
 from outsize.disk import settings
 from outsize.disk.contents import Contents
-from outsize.disk.mode import TRACE, is_staging, switched_on
+from outsize.disk.mode import TRACE, is_off, is_staging, switched_on
 from outsize.errors import BudgetError, OutsizeError, UnsupportedError, format_bytes
 from outsize.program.functions import ArgumentError
 from outsize.running import arrays
@@ -55,24 +55,24 @@ class DiskArray(Tracer):
     def _hold(self, contents: Contents) -> None:
         if not contents.is_held:
             contents.owner = weakref.ref(self)
-        self._trace, self._contents = TRACE, contents
+        self._trace, self._current = TRACE, contents
 
     @property
     def aval(self) -> Any:  # type: ignore[override]
         """Follows the x64 setting, which may change after a file is opened."""
-        aval = self._contents.aval
+        aval = self._current.aval
         dtype = jax.dtypes.canonicalize_dtype(aval.dtype, allow_extended_dtype=True)
         return aval if dtype == aval.dtype else _narrowed(aval, dtype)
 
     def _stored(self) -> Source:
         """What holds the elements, which are computed first if need be."""
-        return self._contents.stored()
+        return self._current.stored()
 
     def _operand(self) -> Contents:
         """The contents as they are now, for a step to read."""
-        if self.dtype != self._contents.aval.dtype:  # only reading can narrow
+        if self.dtype != self._current.aval.dtype:  # only reading can narrow
             self._stored()
-        return self._contents
+        return self._current
 
     @classmethod
     def from_numpy(cls, array: Any) -> "DiskArray":
@@ -83,7 +83,7 @@ class DiskArray(Tracer):
         (1, 3)
         """
         if isinstance(array, DiskArray):
-            return cls(_scratch_copy(array._stored()), array._contents.aval.dtype)
+            return cls(_scratch_copy(array._stored()), array._current.aval.dtype)
         if isinstance(array, Tracer):
             raise ArgumentError("from_numpy needs the elements, so it cannot take a traced value.")
         if isinstance(array, jax.Array):
@@ -111,7 +111,7 @@ class DiskArray(Tracer):
         return None if path is None else str(path)
 
     def to_memmap(self) -> np.memmap:
-        """A read-only map of the elements in the file's own dtype, which stays valid after this array is gone.
+        """A read-only map of the elements in the file's own dtype. It stays valid after this array is gone.
 
         An array that is compressed or joins several files is first copied to scratch space.
 
@@ -146,7 +146,7 @@ class DiskArray(Tracer):
                 f"update_ was given a value of shape {np.shape(value)} for an array of shape {self.shape}. "
                 "Reshape or broadcast it first."
             )
-        new = value if isinstance(value, DiskArray) else DiskArray.from_numpy(value)
+        new: Any = value if isinstance(value, DiskArray) else DiskArray.from_numpy(value)
         if new.dtype != self.dtype:
             if jnp.promote_types(new.dtype, self.dtype) != self.dtype:
                 raise ArgumentError(
@@ -154,7 +154,7 @@ class DiskArray(Tracer):
                     "Convert it with astype first."
                 )
             new = new.astype(self.dtype)
-        self._contents = Contents(new._contents.aval.update(weak_type=False), new._stored())
+        self._current = Contents(new._current.aval.update(weak_type=False), new._stored())
         return self
 
     def block_until_ready(self) -> "DiskArray":
@@ -183,11 +183,11 @@ class DiskArray(Tracer):
                 "Map it with to_memmap(), take a slice, or raise the budget."
             )
 
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+    def __array__(self, dtype: Any = None, context: None = None, copy: bool | None = None) -> np.ndarray:
         self._require_numbers()
         if copy is False:
             raise ArgumentError("A DiskArray becomes a NumPy array only by a copy. Map it with to_memmap().")
-        self._require_room(max(self._contents.aval.dtype.itemsize, np.dtype(dtype or bool).itemsize))
+        self._require_room(max(self._current.aval.dtype.itemsize, np.dtype(dtype or bool).itemsize))
         source = self._stored()
         source.check()
         array = arrays.read(source, [0] * self.ndim, self.shape, source.dtype)
@@ -211,30 +211,30 @@ class DiskArray(Tracer):
         return _Indexer(super().at)
 
     def __copy__(self) -> "DiskArray":
-        return DiskArray._of(self._contents)
+        return DiskArray._of(self._current)
 
     def __deepcopy__(self, memo: Any) -> "DiskArray":
         return self.__copy__()
 
     def __reduce__(self) -> tuple[Any, ...]:
         """An opened file is pickled by name. Scratch files go with their arrays, so those go by value."""
-        source, dtype = self._stored(), self._contents.aval.dtype
+        source, dtype = self._stored(), self._current.aval.dtype
         if isinstance(source, ScratchArray):
             return _unpickled, (np.asarray(source.memmap()), dtype)
         return DiskArray, (source, dtype)
 
     def _facts(self) -> dict[str, str]:
-        source = self._contents.source
+        source = self._current.source
         return {
             "shape": str(self.shape),
             "dtype": self.dtype.name,
-            "size": format_bytes(self.size * self._contents.aval.dtype.itemsize),
+            "size": format_bytes(self.size * self._current.aval.dtype.itemsize),
             "place": "not computed yet" if source is None else source.name,
         }
 
     def __repr__(self) -> str:
-        facts = self._facts()
-        return f"DiskArray({facts['dtype']}[{','.join(map(str, self.shape))}], {facts['size']}, {facts['place']})"
+        _, dtype, size, place = self._facts().values()
+        return f"DiskArray({dtype}[{','.join(map(str, self.shape))}], {size}, {place})"
 
     def __format__(self, spec: str) -> str:
         return format(self.item(), spec) if spec else repr(self)
@@ -251,7 +251,9 @@ class DiskArray(Tracer):
         )
 
     def full_lower(self) -> Any:
-        """JAX calls this just before it would run an operation on the array by itself."""
+        """JAX calls this, among other times, just before it would run an operation by itself."""
+        if not is_off():
+            return self
         raise ModeError(
             f"JAX was given {self!r}, and plain JAX takes DiskArrays only under a memory budget. Call "
             'oz.set_memory_budget("1GB") in this thread, use `with oz.memory_budget("1GB"):`, or wrap the '

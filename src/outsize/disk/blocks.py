@@ -175,7 +175,8 @@ class _Loops:
             )
         if jnp.issubdtype(block.dtype, jnp.inexact) and not jnp.issubdtype(dtype, jnp.inexact):
             raise BlockError(
-                f"{self.name}.{method} returned {block.dtype} where {dtype} belongs. Convert in forward_block."
+                f"{self.name}.{method} returned {block.dtype} where {dtype} belongs. "
+                "Convert the blocks in forward_block."
             )
         return jnp.asarray(block, dtype)
 
@@ -222,9 +223,10 @@ class _Loops:
 
     def backward(self, residuals: Any, d_result: Any) -> tuple[Any, Any]:
         inputs, traced, history, wanted = residuals
-        leaves, tree = jax.tree.flatten((inputs, traced))
+        leaves = jax.tree.leaves((inputs, traced))
+        rebuild = functools.partial(jax.tree.unflatten, jax.tree.structure((inputs, traced)))
         if isinstance(d_result, SymbolicZero):
-            return tree.unflatten([None] * len(leaves))
+            return rebuild([None] * len(leaves))
 
         def turn(group: Group, state: Any, scanned: Any) -> tuple[Any, None]:
             (totals, d_accs), (row, acc) = state, scanned
@@ -251,12 +253,12 @@ class _Loops:
         state = {i: jnp.zeros_like(leaves[i]) for i in wanted}, d_result if self.keeps_history else None
         for group, accs in zip(self.groups[::-1], history[::-1]):
             state, _ = lax.scan(functools.partial(turn, group), state, (group.table, accs), reverse=True)
-        return tree.unflatten([state[0].get(i) for i in range(len(leaves))])
+        return rebuild([state[0].get(i) for i in range(len(leaves))])
 
     def differentiable(self) -> Callable[..., jax.Array]:
         def with_residuals(*primals: Any) -> tuple[jax.Array, Any]:
             leaves, tree = jax.tree.flatten(primals)
-            inputs, traced = tree.unflatten([leaf.value for leaf in leaves])
+            inputs, traced = jax.tree.unflatten(tree, [leaf.value for leaf in leaves])
             # Keys are part of a pytree's structure, so they reach the backward pass as plain integers.
             wanted = {i: None for i, leaf in enumerate(leaves) if leaf.perturbed}
             result, history = self.forward(inputs, traced, self.keeps_history)

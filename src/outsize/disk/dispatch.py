@@ -8,11 +8,12 @@ from typing import Any
 import jax
 import numpy as np
 from jax import lax
+from jax.core import Tracer
 from jax.extend import source_info_util
 from jax.extend.core import Primitive
 from jax.extend.core.primitives import device_put_p
 
-from outsize.disk import lazy, settings
+from outsize.disk import bypass, lazy, settings
 from outsize.disk.array import DiskArray
 from outsize.disk.contents import Contents, live_shapes
 from outsize.disk.lazy import Call, Step
@@ -50,21 +51,21 @@ _autodiff = _Autodiff()
 
 def apply(primitive: Primitive, args: Sequence[Any], params: dict[str, Any]) -> Any:
     """The results of one operation, as `Trace.process_primitive` gives them."""
-    on_disk = [x for x in args if isinstance(x, jax.core.Tracer)]
-    if primitive is device_put_p and on_disk:
-        return _device_put(args, params)
+    on_disk = [x for x in args if isinstance(x, Tracer)]
+    if leaked := on_disk and [x for x in on_disk if not isinstance(x, DiskArray)]:
+        return EVALUATION.process_primitive(primitive, leaked, params)  # which explains the leak
+    if primitive is device_put_p:
+        return _device_put(args, params) if on_disk else bypass.evaluate(primitive, args, params)
     traits, budget = describe(primitive, args, params), settings.current().budget
     shapes = _autodiff.observe({x.shape for x in on_disk if x.ndim}) if on_disk or _autodiff.shapes else set()
-    if not on_disk and traits and primitive is not device_put_p:
+    if not on_disk:
+        if traits is None:
+            return EVALUATION.process_primitive(primitive, args, params)
         shapes = _shapes_to_join(traits, shapes, budget)
         is_large = traits.peak > budget or traits.growth > budget // 8
         is_placed = "disk" in traits.spaces or "host" in traits.spaces
         if not (shapes or is_large or is_placed) or any(map(_is_sharded, args)):
-            return EVALUATION.process_primitive(primitive, args, params)
-    elif not on_disk or not all(isinstance(x, DiskArray) for x in on_disk):  # JAX explains a leaked tracer
-        return EVALUATION.process_primitive(
-            primitive, [x for x in args if not isinstance(x, DiskArray)], params
-        )
+            return bypass.evaluate(primitive, args, params)
     if traits is None:
         raise UnsupportedError(
             f"`{params.get('name', primitive.name)}` uses a DiskArray together with references or tokens, "

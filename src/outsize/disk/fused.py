@@ -83,7 +83,8 @@ def _space_name(space: Any) -> str | None:
         return results.space_name(space)
     except results.SpaceError:
         raise results.SpaceError(
-            f'out_spaces has {space!r}. A fused region takes "device", "host", "disk", a jax.memory.Space or None.'
+            f"out_spaces has {space!r}. "
+            'A fused region takes "device", "host", "disk", a jax.memory.Space or None.'
         ) from None
 
 

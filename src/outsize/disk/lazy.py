@@ -2,7 +2,7 @@
 
 import functools
 import weakref
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -23,6 +23,7 @@ from outsize.program.tracing import Program
 
 _MOST_EQUATIONS = 128  # behind one lazy array
 _MOST_GENERATIONS = 3
+_MOST_PROGRAMS = 128
 
 
 @dataclass(frozen=True)
@@ -135,15 +136,13 @@ class _Recipe:
             self._count += 1
         return self._numbers[key]
 
-    def executable(self, outputs: Sequence[int], then: Any = None) -> Executable:
-        """What computes the values ``outputs``, or the jaxpr ``then`` on them."""
-        x64 = bool(jax.enable_x64.value)
-        return _executable(tuple(self._inputs), tuple(self._lines), tuple(outputs), then, x64)
+    def key(self, outputs: Iterable[int]) -> Hashable:
+        """All that decides the program that computes the values ``outputs``."""
+        return tuple(self._inputs), tuple(self._lines), tuple(outputs), jax.enable_x64.value
 
 
-@functools.lru_cache(maxsize=128)
-def _executable(inputs: Any, lines: Any, outputs: tuple[int, ...], then: Any, x64: bool) -> Executable:
-    finish: Callable[..., Any] = jaxpr_as_fun(then) if then else lambda *results: results
+def _executable(key: Any, finish: Callable[..., Any] = lambda *results: results) -> Executable:
+    inputs, lines, outputs, _ = key
 
     def replay(*arguments: Any) -> list[Any]:
         values = {number: argument for (number, _), argument in zip(inputs, arguments)}
@@ -156,6 +155,10 @@ def _executable(inputs: Any, lines: Any, outputs: tuple[int, ...], then: Any, x6
     return Executable(dce(Program(jaxpr, None, None), [True] * len(jaxpr.out_avals)).jaxpr)
 
 
+_cached = functools.lru_cache(maxsize=_MOST_PROGRAMS)(_executable)
+_absorbed: weakref.WeakKeyDictionary[Executable, dict[Hashable, Executable]] = weakref.WeakKeyDictionary()
+
+
 def compute(spaces: Mapping[Contents, str], last: Sequence[Step]) -> dict[Contents, Any]:
     """Run ``last`` as one program, for some of their results. Those sent to "disk" are stored from now on."""
     steps = _history(last)
@@ -164,7 +167,7 @@ def compute(spaces: Mapping[Contents, str], last: Sequence[Step]) -> dict[Conten
     chosen = settings.current() if settings.current().chosen_budget else steps[-1].settings
     with jax.core.eval_context(), jax.enable_x64(any(step.x64 for step in steps)):
         recipe = _Recipe(steps)
-        executable = recipe.executable([recipe.number(contents, contents.aval) for contents in wanted])
+        executable = _cached(recipe.key([recipe.number(contents, contents.aval) for contents in wanted]))
         options = Options(chosen.budget, chosen.scratch, budget_is_default=chosen.chosen_budget is None)
         results = executable(recipe.arguments, list(wanted.values()), options)
     for step in steps:
@@ -192,5 +195,10 @@ def absorb(
         return executable, arguments, spaces
     with jax.core.eval_context():
         recipe = _Recipe(steps)
-        numbers = [recipe.number(x, aval) for x, aval in zip(operands, jaxpr.in_avals)]
-        return recipe.executable(numbers, jaxpr), recipe.arguments, spaces
+        key = recipe.key([recipe.number(x, aval) for x, aval in zip(operands, jaxpr.in_avals)])
+        known = _absorbed.setdefault(executable, {})
+        if key not in known:
+            if len(known) >= _MOST_PROGRAMS:
+                known.clear()
+            known[key] = _executable(key, jaxpr_as_fun(jaxpr))
+    return known[key], recipe.arguments, spaces

@@ -69,6 +69,10 @@ def is_staging() -> bool:
     return find_top_trace(()) not in (EVALUATION, TRACE, None)
 
 
+def is_off() -> bool:
+    return find_top_trace(()) is EVALUATION
+
+
 def switched_on() -> contextlib.AbstractContextManager[None]:
     """A block in which operations take `DiskArray`s. A transformation that is tracing stays current."""
     return contextlib.nullcontext() if is_staging() else set_current_trace(TRACE)

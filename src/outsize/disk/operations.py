@@ -131,7 +131,7 @@ def materialize(a: Any) -> jax.Array:
     if is_staging() or not isinstance(a, DiskArray):
         return _to_device(a)
     a._require_room(a.dtype.itemsize)
-    if a._contents.step and a.size * a.dtype.itemsize <= settings.current().budget // 4:
+    if a._current.step and a.size * a.dtype.itemsize <= settings.current().budget // 4:
         return _to_device(a)  # which leaves room to compute it without a file
     source = a._stored()
     source.check()

@@ -27,7 +27,8 @@ def parse_size(size: Size, name: str = "budget") -> int:
         count = float(number.replace("_", "")) * (1024 if binary else 1000) ** power
     if isinstance(count, bool) or not isinstance(count, numbers.Real) or not 1 <= float(count) < math.inf:
         raise BudgetError(
-            f'The {name} {size!r} is not a size. Give a positive number of bytes, or text such as "2GB" or "512 MiB".'
+            f"The {name} {size!r} is not a size. "
+            'Give a positive number of bytes, or text such as "2GB" or "512 MiB".'
         )
     return int(float(count))
 

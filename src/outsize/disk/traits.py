@@ -85,8 +85,11 @@ def describe(primitive: Primitive, args: Sequence[Any], params: dict[str, Any]) 
     key = primitive, tuple(params.items()), tuple(map(jax.typeof, args))
     try:
         return _describe(*key)
-    except TypeError:  # a parameter is not hashable
-        return _describe.__wrapped__(*key)
+    except NotImplementedError:  # a primitive that can only run eagerly
+        return None
+    except TypeError:  # a parameter is not hashable, or the operands are wrong and JAX will say so again
+        pass
+    return _describe.__wrapped__(*key)
 
 
 _by_jaxpr: weakref.WeakKeyDictionary[Any, Traits | None] = weakref.WeakKeyDictionary()
