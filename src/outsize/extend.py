@@ -5,6 +5,7 @@ from outsize.program.functions import Transformed, transformation, transformatio
 from outsize.program.interpreter import Interpreter, bind, source_line
 from outsize.program.pruning import Split, dce, partial_eval
 from outsize.program.tracing import Program, trace
+from outsize.tiling.custom import register_tiling_rule
 
 __all__ = [
     "Interpreter",
@@ -14,6 +15,7 @@ __all__ = [
     "bind",
     "dce",
     "partial_eval",
+    "register_tiling_rule",
     "source_line",
     "split_static",
     "trace",

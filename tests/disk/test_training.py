@@ -77,7 +77,7 @@ def test_a_thousand_steps_keep_one_plan_and_one_file(scratch, plans):
 
 def test_the_example_learns(monkeypatch, capsys):
     monkeypatch.setattr("sys.argv", ["train_on_disk.py", "--budget-mib", "4", "--steps", "3"])
-    runpy.run_path(Path(__file__).parents[2] / "examples" / "train_on_disk.py", run_name="__main__")
+    runpy.run_path(str(Path(__file__).parents[2] / "examples" / "train_on_disk.py"), run_name="__main__")
     printed = capsys.readouterr().out
     first, second, third = map(float, re.findall(r"loss ([\d.]+)", printed))
     assert first > second > third and "4.0 times the budget" in printed

@@ -14,11 +14,10 @@ pytestmark = pytest.mark.usefixtures("scratch")
 W = normal((LARGE[1], 3), 1) / 5
 
 OPERATIONS = {
-    "used twice": lambda x: jnp.sin(x) * x,
+    "used twice": lambda x: jax.nn.relu(x) * jnp.sin(x),
     "matmul": lambda x: jnp.tanh(x @ W),
     "reduction": lambda x: (x - x.mean(0)) ** 2,
     "indexing": lambda x: x[1:, ::2].T * x[:-1, 0],
-    "custom rule": lambda x: jax.nn.relu(x) * x,
 }
 
 

@@ -4,10 +4,10 @@ import contextlib
 import json
 import os
 import shutil
+from unittest.mock import Mock
 
 import h5py
-import jaxfrom unittest.mock import Mock
-
+import jax
 import numpy as np
 import pytest
 import safetensors.numpy
@@ -76,7 +76,9 @@ def test_a_file_that_changes_after_opening(tmp_path, name, how):
 def test_a_file_that_shrinks_while_it_is_mapped_without_a_lease_is_not_a_bus_error(tmp_path, monkeypatch):
     np.save(tmp_path / "x.npy", X)
     source, load_pages = open_source(tmp_path / "x.npy"), system.load_pages
-    monkeypatch.setattr(system, "WriterBar", Mock(**{"is_scarce.return_value": False, "return_value.is_too_late": False}))
+    monkeypatch.setattr(
+        system, "WriterBar", Mock(**{"is_scarce.return_value": False, "return_value.is_too_late": False})
+    )
     monkeypatch.setattr(
         system, "load_pages", lambda *bounds: (os.truncate(source.path, 0), load_pages(*bounds))
     )

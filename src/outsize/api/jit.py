@@ -14,6 +14,8 @@ from outsize.api import wrapped
 from outsize.disk import settings
 from outsize.disk.array import DiskArray
 from outsize.disk.execution import Executable, Options
+from outsize.disk.lazy import absorb
+from outsize.disk.mode import is_staging
 from outsize.disk.settings import Size, parse_size
 from outsize.planning.plan import Plan
 from outsize.program.arguments import split_static
@@ -91,7 +93,8 @@ class Jitted:
                 "A ShapeDtypeStruct holds no data. Pass arrays, or ask for the plan with .explain."
             )
         spaces, finish = wrapped.prepare(self._out_spaces, program)
-        return finish(executable(program)(leaves, spaces, self._options()))
+        work, operands, spaces = absorb(executable(program), program.jaxpr, leaves, spaces)
+        return finish(work(operands, spaces, self._options()))
 
     def _as_one_call(self, program: Program, leaves: list[Any], args: Any, kwargs: Any) -> Any:
         if any(isinstance(leaf, jax.ShapeDtypeStruct) for leaf in leaves) or executable(program).closed_over:
@@ -120,7 +123,10 @@ class Jitted:
         f, args, kwargs = split_static(self._f, args, kwargs, *self._static)
         program = trace(f, *args, **kwargs)
         spaces, _ = wrapped.prepare(self._out_spaces, program)
-        return executable(program).explain(jax.tree.leaves((args, kwargs)), spaces, self._options())
+        work, operands, spaces = absorb(
+            executable(program), program.jaxpr, jax.tree.leaves((args, kwargs)), spaces
+        )
+        return work.explain(operands, spaces, self._options())
 
 
 def _evaluate(jaxpr: Any, *leaves: Any) -> Any:
@@ -178,7 +184,3 @@ def jit(
     plain = {"static_argnums": static_argnums, "static_argnames": static_argnames}
     plain |= {"donate_argnums": donate_argnums, "donate_argnames": donate_argnames}
     return functools.partial(jit, **ours, **plain) if f is None else Jitted(f, ours, plain)
-
-
-def is_staging() -> bool:
-    return False

@@ -42,13 +42,15 @@ def prepare(out_spaces: Any, program: Program) -> tuple[Spaces, Callable[[Sequen
                 'beforehand. Send it to "disk", and then call oz.save.'
             )
         file.options["metadata"] = scaled_metadata(tree)
-    return spaces, lambda leaves: jax.tree.map(
-        _trimmed, program.out_tree.unflatten(leaves), is_leaf=_is_bounded
-    )
+    return spaces, lambda leaves: trimmed(program.out_tree.unflatten(leaves))
+
+
+def trimmed(tree: Any) -> Any:
+    """``tree`` with each array of dynamic size that is on disk as a `DiskArray` of its true shape."""
+    return jax.tree.map(_trimmed, tree, is_leaf=_is_bounded)
 
 
 def _trimmed(node: Any) -> Any:
-    """A result of dynamic size that is on disk, as a `DiskArray` of its true shape."""
     if not (
         _is_bounded(node) and isinstance(node.data, DiskArray) and all(isinstance(n, int) for n in node.shape)
     ):

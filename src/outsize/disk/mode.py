@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import os
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -61,7 +62,12 @@ class _DiskTrace(Trace):
         return EVALUATION.cur_qdd(x)
 
 
+class _Switch(threading.local):
+    is_on = False
+
+
 TRACE = _DiskTrace()
+_switch = _Switch()
 
 
 def is_staging() -> bool:
@@ -70,7 +76,8 @@ def is_staging() -> bool:
 
 
 def is_off() -> bool:
-    return find_top_trace(()) is EVALUATION
+    """The current trace alone cannot tell: JAX puts the evaluation trace back while it starts another."""
+    return not _switch.is_on and find_top_trace(()) is EVALUATION
 
 
 def switched_on() -> contextlib.AbstractContextManager[None]:
@@ -102,7 +109,8 @@ def set_memory_budget(
             "set_memory_budget cannot be called while JAX is tracing a function. Call it beforehand."
         )
     settings.replace(settings.parse(size, scratch_dir, scratch_limit, allow_tmpfs))
-    set_current_trace(EVALUATION if size is None else TRACE).__enter__()
+    _switch.is_on = size is not None
+    set_current_trace(TRACE if _switch.is_on else EVALUATION).__enter__()
 
 
 @contextlib.contextmanager
@@ -122,5 +130,9 @@ def memory_budget(
     DiskArray(float32[4,4], 64 B, not computed yet)
     """
     chosen = settings.parse(settings.parse_size(size), scratch_dir, scratch_limit, allow_tmpfs)
-    with settings.using(chosen), switched_on():
-        yield
+    was_on, _switch.is_on = _switch.is_on, True
+    try:
+        with settings.using(chosen), switched_on():
+            yield
+    finally:
+        _switch.is_on = was_on

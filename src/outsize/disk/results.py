@@ -7,7 +7,7 @@ from typing import Any
 
 import jax
 
-from outsize.errors import OutsizeError
+from outsize.errors import OutsizeError, StorageError
 from outsize.planning import regions
 from outsize.planning.places import IN_MEMORY, ON_DISK, Place, Space, share_memory
 from outsize.program.graph import Value
@@ -29,6 +29,11 @@ class Destination:
 
     def open(self, results: Sequence[Value]) -> Output:
         specs = [jax.ShapeDtypeStruct(results[i].shape, results[i].dtype) for i in self.positions]
+        if "overwrite" not in self.options and os.path.lexists(self.path):
+            raise StorageError(
+                f"{self.path} exists, and out_spaces replaces nothing. Delete it or choose another path; or send "
+                'the result to "disk", and call oz.save with overwrite=True.'
+            )
         return Output(self.path, self.structure.unflatten(specs), **self.options)
 
 

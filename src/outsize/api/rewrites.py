@@ -1,0 +1,90 @@
+"""The rewrites, joined to `DiskArray`: each takes one whether or not plain JAX has been switched to."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, ParamSpec, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from outsize import bounded, named, scaled
+from outsize.api import wrapped
+from outsize.api.jit import jit
+from outsize.disk import array, mode
+from outsize.disk.array import DiskArray
+
+P, R = ParamSpec("P"), TypeVar("R")
+
+
+def _meets_disk(*trees: Any) -> bool:
+    return any(isinstance(leaf, DiskArray) for leaf in jax.tree.leaves(trees)) and not mode.is_staging()
+
+
+def _streaming(f: Callable[P, R]) -> Callable[P, R]:
+    @functools.wraps(f)
+    def call(*args: P.args, **kwargs: P.kwargs) -> R:
+        if not _meets_disk(args, kwargs):
+            return f(*args, **kwargs)
+        with mode.switched_on():
+            return wrapped.trimmed(f(*args, **kwargs))
+
+    return call
+
+
+def _giving_streaming(transformation: Callable[P, R]) -> Callable[P, R]:
+    @functools.wraps(transformation)
+    def transform(*args: P.args, **kwargs: P.kwargs) -> Any:
+        return _streaming(transformation(*args, **kwargs))  # type: ignore[arg-type]
+
+    return transform
+
+
+def _selecting(operation: Callable[P, R]) -> Callable[P, R]:
+    """An operation whose size depends on the data, which on files must be traced to be streamed."""
+
+    @functools.wraps(operation)
+    def call(*args: P.args, **kwargs: P.kwargs) -> R:
+        if not _meets_disk(args, kwargs):
+            return operation(*args, **kwargs)
+        return jit(bounded.dynamic(lambda: operation(*args, **kwargs)), out_spaces="disk")()
+
+    return call
+
+
+def _select_by_mask(x: DiskArray, index: Any) -> DiskArray:
+    """``x[index]``. Counting each mask first gives the result its true size."""
+    parts = list(index) if isinstance(index, tuple) else [index]
+    masks = {
+        i: part if hasattr(part, "shape") else np.asarray(part)
+        for i, part in enumerate(parts)
+        if array._is_mask(part)
+    }
+    stand_ins = [
+        np.broadcast_to(False, masks[i].shape) if i in masks else part for i, part in enumerate(parts)
+    ]
+    if not any(isinstance(part, DiskArray) for part in stand_ins):
+        np.broadcast_to(False, x.shape)[tuple(stand_ins)]  # NumPy says whether the shapes match
+    counts = {i: int(jit(jnp.count_nonzero)(mask)) for i, mask in masks.items()}
+
+    def select(x: Any, masks: dict[int, Any]) -> Any:
+        spread = [
+            jnp.nonzero(masks[i], size=counts[i]) if i in masks else [part] for i, part in enumerate(parts)
+        ]
+        return x[tuple(entry for entries in spread for entry in entries)]
+
+    return jit(select, out_spaces="disk")(x, masks)
+
+
+array.select_by_mask = _select_by_mask
+as_scaled = _streaming(scaled.as_scaled)
+autoscale, dynamic, xmap = (
+    _giving_streaming(scaled.autoscale),
+    _giving_streaming(bounded.dynamic),
+    _giving_streaming(named.xmap),
+)
+compress, nonzero, unique = (
+    _selecting(bounded.compress),
+    _selecting(bounded.nonzero),
+    _selecting(bounded.unique),
+)
