@@ -66,7 +66,7 @@ class ResumingRunner(Runner):
             self._stages = {i: self._shelf.get(saved["stages"][str(i)]) for i in sinks}
         else:
             require_space(self._journal.folder, self.disk_bytes + sum(outputs[i].nbytes for i in sinks))
-            self._stages = {i: self.file(outputs[i]) for i in sinks}
+            self._stages = {i: self._durable(outputs[i]) for i in sinks}
         results = self.run(self.plan, inputs, self._stages)
         for i, sink in sinks.items():
             self.copy(self._stages[i], sink)
@@ -86,6 +86,11 @@ class ResumingRunner(Runner):
         return twin
 
     def file(self, value: Value) -> Sink:
+        if not self._frames:  # a copy of a result, once the steps are over
+            return super().file(value)
+        return self._durable(value)
+
+    def _durable(self, value: Value) -> DurableArray:
         return self._journal.create(value.shape, host_dtype(value.dtype))
 
     def sink(self, value: Value, space: Space) -> Sink:
@@ -127,6 +132,8 @@ class ResumingRunner(Runner):
             self._can_save = not (isinstance(step, Loop) and step.patched)
             self.perform(plan, step, values, given)
             self._can_save = True
+            for value in given.keys() & step.outputs:  # the caller's frame has their sinks
+                values.pop(value, None)
             self._frames[-1] = _Frame(plan, values, number + 1)
             if self._stages and self._is_finished:
                 self._save()
