@@ -117,7 +117,9 @@ def test_large_arrays_of_the_client_go_through_files_and_small_ones_are_sent_onc
 def test_kernels_compile_once_on_each_worker(client, x):
     def compiled():
         return [
-            id(kernel) for kernels in shipping._received.values() for kernel in kernels._compiled.values()
+            id(kernel)
+            for kernels in shipping._received.entries.values()
+            for kernel in kernels._compiled.values()
         ]
 
     f = oz.jit(lambda x: jnp.sin(x).max(0), budget=BUDGET, cluster=client)

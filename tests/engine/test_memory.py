@@ -39,8 +39,8 @@ def path(tmp_path_factory):
         "lambda x: jax.grad(lambda w: jnp.tanh(x @ w).sum())(jnp.ones((128, 16)))",
         "lambda x: ((x - x.mean((0, 1))) / x.std((0, 1))).T",
         "lambda x: jnp.argsort(x[0].ravel())",
-        "lambda x: jax.grad(lambda k: jnp.sin(jax.lax.conv(x[:2].reshape(-1, 4, 25, 32), k, (1, 1), 'SAME')).sum())"
-        "(jnp.ones((4, 4, 3, 3)))",
+        "lambda x: jax.grad(lambda k: jnp.sin(jax.lax.conv(x[:2].reshape(-1, 4, 25, 32), k, (1, 1), 'SAME'))"
+        ".sum())(jnp.ones((4, 4, 3, 3)))",
     ],
 )
 def test_resident_memory_stays_within_the_budget(path, program):

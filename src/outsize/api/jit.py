@@ -179,8 +179,8 @@ def jit(
     >>> float(oz.jit(lambda x: (x * x).sum(), budget="1MiB")(x))
     800000.0
     """
-    ours = {"budget": budget, "device_budget": device_budget, "out_spaces": out_spaces}
+    ours: dict[str, Any] = {"budget": budget, "device_budget": device_budget, "out_spaces": out_spaces}
     ours |= {"progress": progress, "resume": resume, "cluster": cluster}
-    plain = {"static_argnums": static_argnums, "static_argnames": static_argnames}
+    plain: dict[str, Any] = {"static_argnums": static_argnums, "static_argnames": static_argnames}
     plain |= {"donate_argnums": donate_argnums, "donate_argnames": donate_argnames}
     return functools.partial(jit, **ours, **plain) if f is None else Jitted(f, ours, plain)

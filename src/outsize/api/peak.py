@@ -1,5 +1,6 @@
 """Measuring how far resident memory grows."""
 
+import contextlib
 import re
 import resource
 import sys
@@ -20,10 +21,8 @@ class PeakMemory:
     def __enter__(self) -> Self:
         import psutil
 
-        try:
+        with contextlib.suppress(OSError):  # then an earlier peak counts too, which errs on the high side
             Path("/proc/self/clear_refs").write_text("5")  # resets the mark
-        except OSError:  # then an earlier peak counts too, so the figure errs on the high side
-            pass
         self._before = psutil.Process().memory_info().rss
         return self
 

@@ -14,7 +14,8 @@ from outsize.api.jit import jit
 from outsize.disk import array, mode
 from outsize.disk.array import DiskArray
 
-P, R = ParamSpec("P"), TypeVar("R")
+P = ParamSpec("P")
+R = TypeVar("R")
 
 
 def _meets_disk(*trees: Any) -> bool:

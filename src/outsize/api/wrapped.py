@@ -79,7 +79,7 @@ class _Mark:
 
 
 def with_scaled(sources: Any, key: str | None) -> Any:
-    """What `open_source` gave, as `DiskArray`s, with the scaled arrays of a file that we wrote put together."""
+    """What `open_source` gave, as `DiskArray`s, with the parts of each scaled array put together."""
     leaves = jax.tree.leaves(sources)
     text = read_metadata(leaves[0]).get(_SCALED) if leaves else None
     layouts = _read_layouts(text, leaves[0].name) if text else {}

@@ -31,8 +31,8 @@ class Destination:
         specs = [jax.ShapeDtypeStruct(results[i].shape, results[i].dtype) for i in self.positions]
         if "overwrite" not in self.options and os.path.lexists(self.path):
             raise StorageError(
-                f"{self.path} exists, and out_spaces replaces nothing. Delete it or choose another path; or send "
-                'the result to "disk", and call oz.save with overwrite=True.'
+                f"{self.path} exists, and out_spaces replaces nothing. Delete it or choose another path; "
+                'or send the result to "disk", and call oz.save with overwrite=True.'
             )
         return Output(self.path, self.structure.unflatten(specs), **self.options)
 
@@ -48,7 +48,7 @@ def space_name(space: Any) -> str | None:
     if isinstance(space, jax.memory.Space) and space in _MEMORY_SPACES:
         return _MEMORY_SPACES[space]
     raise SpaceError(
-        f'out_spaces has {space!r}. Use "device", "host", "disk", None, or a pathlib.Path for a file to write.'
+        f'out_spaces has {space!r}. Use "device", "host", "disk", None, or a pathlib.Path to write to.'
     )
 
 
@@ -56,6 +56,7 @@ def spread(out_spaces: Any, out_tree: Any) -> Spaces:
     """The space of each result, from a pytree prefix."""
     if out_spaces is None:
         return [None] * out_tree.num_leaves
+    prefix: Any
     wanted, prefix = jax.tree.flatten(out_spaces, is_leaf=lambda leaf: leaf is None)
     try:
         parts = prefix.flatten_up_to(out_tree.unflatten(range(out_tree.num_leaves)))

@@ -27,7 +27,7 @@ def _split(spans: Iterable[Span]) -> tuple[Moving, int]:
         if span.loop is None:
             across *= span.extra
         else:
-            moving.append((span.loop, abs(float(span.scale)), span.extra))
+            moving.append((span.loop, float(span.stretch), span.extra))
     return tuple(moving), across
 
 
@@ -78,10 +78,6 @@ class Body:
         return [entry for entry in self.region.entries if entry.is_carried]
 
     @property
-    def has_motion(self) -> bool:
-        return bool(self.extents or self.region.scalars)
-
-    @property
     def results(self) -> list[Piece]:
         return [*self.stores, *(Piece(v, total.entry.box(v)) for total in self.totals for v in total.values)]
 
@@ -101,7 +97,7 @@ class Transfer(NamedTuple):
         lengths: list[float] = [min(span.size(sizes), n) for span, n in zip(self.box, self.shape)]
         for axis, chunk in enumerate(self.place.chunks or ()):
             span, length = self.box[axis], lengths[axis]
-            step = int(abs(span.scale) * sizes[span.loop]) if span.loop is not None else 0
+            step = int(span.stretch * sizes[span.loop]) if span.loop is not None else 0
             aligned = (
                 span.shift % chunk == 0 and (step % chunk == 0 or chunk % length == 0) and not span.terms
             )
@@ -117,7 +113,7 @@ class Transfer(NamedTuple):
         repeats: list[float] = [math.ceil(count) for count in tiles]
         for span, n in zip(self.box, self.shape):
             if span.loop is not None:  # a short last tile, and tiles outside the array, read less
-                step = abs(span.scale) * sizes[span.loop]
+                step = span.stretch * sizes[span.loop]
                 repeats[span.loop] = min(tiles[span.loop], max(float(n / step), 1))
         nbytes = math.prod(repeats[loop] for loop in self.loops) * math.prod(lengths) * self.itemsize
         if self.place.chunks:

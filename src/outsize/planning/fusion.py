@@ -29,7 +29,7 @@ class Fusion:
         self.is_crowded = False  # whether memory kept an anchor out
         self.loops = loops_of(cell)
         factors = agenda.tiling(seed).factors
-        self._extents = {
+        self._extents: dict[int | None, int] = {
             span.loop: factor.size for span, factor in zip(cell, factors) if span.loop is not None
         }
         self._axes: dict[tuple[Value, int], Span] = {}  # how the loops run along values of the pass
@@ -49,7 +49,7 @@ class Fusion:
                 )
 
     def _matches(self, node: Node) -> Iterator[Cell]:
-        """The cells at which ``node`` would read the pass's values as the pass has them, the likeliest first."""
+        """The cells at which ``node`` would read values as the pass has them, the likeliest first."""
         if node in self.agenda.procedures or node.has_effects:
             return
         tiling = self.agenda.tiling(node)
@@ -101,7 +101,7 @@ class Fusion:
         if len(pairs) != len(self.loops) or loops_of(cell) != self.loops or not self._can_carry(carried):
             return False
         for span, factor in pairs:
-            unused = abs(factor.size / span.scale / self._extents[span.loop] - 1)
+            unused = abs(factor.size / float(span.scale * self._extents[span.loop]) - 1)
             if unused > (_MOST_RAGGED if tiling.maskable else 0):
                 return False
         reads = agenda.reads_at(node, cell)

@@ -156,7 +156,8 @@ class _Planning:
                 list(dict.fromkeys(p.value for p in ps)) for ps in (item.body.region.reads, item.body.results)
             )
             return Pass(
-                nodes=item.members, inputs=inputs, outputs=outputs, memory=item.tiles.memory, body=item.body, tiles=item.tiles
+                nodes=item.members, inputs=inputs, outputs=outputs,
+                memory=item.tiles.memory, body=item.body, tiles=item.tiles,
             )  # fmt: skip
         if item.primitive not in VIEWS | ROUTINES:
             places = [self.agenda.place(value) for value in item.inputs]

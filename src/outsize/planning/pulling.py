@@ -153,6 +153,6 @@ class Puller:
         length = max((self.small / 16 / max(across, 1)) ** (1 / max(moving, 1)), 2)  # of a likely tile
 
         def volume(box: Box) -> float:
-            return math.prod(max(abs(span.scale) * length + span.extra, 1) for span in box)
+            return math.prod(max(float(span.stretch) * length + span.extra, 1.0) for span in box)
 
         return volume(hull) <= sum(map(volume, parts))

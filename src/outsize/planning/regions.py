@@ -51,7 +51,7 @@ def refusal(node: Node, region: str) -> UnsupportedError:
     value = max(node.outputs, key=lambda value: value.nbytes)
     maker = node.inputs[0].node if node.name == "store" and node.inputs[0].node else node
     return UnsupportedError(
-        f"The region {region} cannot run fused: its intermediate {value} ({format_bytes(value.nbytes)}), from "
-        f"`{maker.name}` at {maker.source}, would have to be written to disk. Raise the budget, or end the "
-        "region before this value."
+        f"The region {region} cannot run fused: its intermediate {value} ({format_bytes(value.nbytes)}), "
+        f"from `{maker.name}` at {maker.source}, would have to be written to disk. Raise the budget, or end "
+        "the region before this value."
     )

@@ -122,7 +122,7 @@ class Scheduler:
             )
 
     def _pass(self, seed: Node) -> Draft | None:
-        """The best pass from ``seed``; or None, after changing the graph so that there will be a better one."""
+        """The best pass from ``seed``; or None, after changing the graph to allow a better one."""
         draft, alone = self._best(seed, self.resources.working)
         outline = self.agenda.outlines[seed]
         fair = outline.ideal + 4 * DISPATCH * outline.loaded / self.resources.working
@@ -185,13 +185,11 @@ class Scheduler:
             ]
 
         # Each repair: what the seed would read stored, what would be copied for that, and the change.
+        viewable = [node for node in reversed(agenda.outlines[seed].light) if agenda.tiling(node).view]
         repairs: list[tuple[list[Value], list[Value], Callable[[], None]]] = [
             (node.outputs, awkward(node), functools.partial(agenda.make_view, node))
-            for node in sorted(
-                reversed(agenda.outlines[seed].light), key=lambda n: n.outputs[0].nbytes <= small
-            )
-            if agenda.tiling(node).view
-        ][:_MOST_VIEWS]
+            for node in sorted(viewable, key=lambda n: n.outputs[0].nbytes <= small)[:_MOST_VIEWS]
+        ]
         if seed.primitive is not store_p and (operands := awkward(seed)):
             repairs.append((operands, operands, functools.partial(agenda.stage, seed, operands)))
         if not repairs:

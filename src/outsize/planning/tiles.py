@@ -52,7 +52,7 @@ class Search:
                     chunks = transfer.place.chunks
                     unit = chunks[axis] if chunks else _ALIGNMENT // math.gcd(_ALIGNMENT, row)
                     self._prefer(span.loop, _step(unit, span.scale), bool(chunks))
-                    self.halo[span.loop] = max(self.halo[span.loop], span.extra / abs(span.scale))
+                    self.halo[span.loop] = max(self.halo[span.loop], span.extra / float(span.stretch))
         self.is_chunked = any(t.place.chunks for t in (*model.reads, *model.writes))
         self._smallest: dict[float, Tiles] = {}
         self.blocked = self._blocked_loop()

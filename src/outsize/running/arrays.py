@@ -28,7 +28,7 @@ def to_device(array: np.ndarray, dtype: Any) -> jax.Array:
     """On the CPU the result aliases ``array`` if that is aligned."""
     if isinstance(dtype, np.dtype):
         return jax.device_put(array)
-    return jax.random.wrap_key_data(array[..., None].view(np.uint32), dtype=dtype)
+    return jax.random.wrap_key_data(jax.device_put(array[..., None].view(np.uint32)), dtype=dtype)
 
 
 def as_source(stored: Stored) -> Source:

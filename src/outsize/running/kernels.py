@@ -1,7 +1,6 @@
 """Compiled kernels, shared by all passes of the same structure."""
 
 import abc
-import collections
 import threading
 import weakref
 from collections.abc import Callable, Hashable, Sequence
@@ -15,6 +14,7 @@ from outsize.planning.costs import Body
 from outsize.planning.plan import Pass
 from outsize.program.graph import Value
 from outsize.running.emitting import Emitter, State, merge
+from outsize.running.recent import Recent
 from outsize.tiling.spans import Box
 
 _MOST_CACHED = 512
@@ -68,9 +68,7 @@ class Kernels(KernelSet):
         ]
         reach = max(0, *lengths, *(entry.tiling.reach // 4 for entry in body.region.entries))
         # Positions are 64-bit where they must be, whatever the types of the program's own values.
-        super().__init__(
-            bool(jax.config.jax_enable_x64) or (reach > _LONGEST_NARROW_AXIS and body.has_motion)
-        )
+        super().__init__(bool(jax.config.jax_enable_x64) or reach > _LONGEST_NARROW_AXIS)
         self._jitted_merge = jax.jit(self._merge, static_argnums=0)
 
     def function(self, sizes: tuple[int, ...]) -> tuple[Callable[..., Any], Sequence[Any]]:
@@ -105,9 +103,8 @@ def groups_of(body: Body) -> dict[Loops, list[int]]:
     return groups
 
 
-_by_structure: collections.OrderedDict[Hashable, Kernels] = collections.OrderedDict()
+_by_structure: Recent[Kernels] = Recent(_MOST_CACHED)
 _by_pass: weakref.WeakKeyDictionary[Pass, Kernels] = weakref.WeakKeyDictionary()
-_lookup = threading.Lock()
 
 
 def kernels_of(step: Pass) -> Kernels:
@@ -119,17 +116,14 @@ def kernels_of(step: Pass) -> Kernels:
             jax.config.jax_default_device,
         )
         key = _structure(step.body), step.tiles.block, settings
-        with _lookup:
-            known = _by_structure.pop(key, None) or Kernels(step.body, step.tiles.block)
-            _by_pass[step] = _by_structure[key] = known
-            if len(_by_structure) > _MOST_CACHED:
-                _by_structure.popitem(last=False)
+        known = _by_pass[step] = _by_structure.get(key, lambda: Kernels(step.body, step.tiles.block))
     return known
 
 
 def measure(step: Pass) -> int:
     """The temporary bytes that XLA reports for a pass's full tile."""
-    return kernels_of(step)[step.tiles.tile].compiled.memory_analysis().temp_size_in_bytes
+    analysis: Any = kernels_of(step)[step.tiles.tile].compiled.memory_analysis()
+    return analysis.temp_size_in_bytes
 
 
 def _structure(body: Body) -> Hashable:

@@ -79,7 +79,8 @@ class Rows:
     def _numbers(self) -> Iterator[tuple[int, np.ndarray]]:
         """The rows' flat numbers, which are negative if a coordinate is."""
         for first in range(0, self.count, self.height):
-            numbers, is_dropped = np.int64(0), False
+            numbers: Any = np.int64(0)
+            is_dropped: Any = False
             for source, length in zip(self.coordinates, self.lengths):
                 column = _rows(source, first, self.height, source.dtype)
                 numbers, is_dropped = numbers * length + column, is_dropped | (column < 0)
@@ -113,7 +114,7 @@ class Rows:
             requests.add(numbers, np.arange(first, first + len(numbers)))
         sizes = np.diff([*range(0, self.count, height), self.count])
         answers = _Buckets(sizes, height, np.empty((0, *sink.shape[1:]), sink.dtype), self.scratch)
-        for bucket in np.flatnonzero(counts):
+        for bucket in np.flatnonzero(counts).tolist():
             block = _rows(self.table, bucket * height, height, sink.dtype)
             for numbers, destinations in requests.batches(bucket):
                 answers.add(destinations, np.take(block, numbers, 0))

@@ -118,7 +118,7 @@ class _Reshaped(_View):
         outer = max((axis for axis, n in enumerate(out.shape) if n != self.shape[axis]), default=0)
         strides = [math.prod(self.shape[axis + 1 :]) for axis in range(out.ndim)]
         for index in itertools.product(*map(range, out.shape[:outer])):
-            run = out[(*index, ...)]
+            run = out[index] if index else out
             flat = run.reshape(-1) if run.flags.c_contiguous else np.empty(run.size, run.dtype)
             self._read_run(dot(start, strides) + dot(index, strides), flat)
             if not run.flags.c_contiguous:

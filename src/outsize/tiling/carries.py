@@ -70,7 +70,7 @@ def cumulative(node: Node) -> Tiling:
 
 @rule("scan")
 def scan(node: Node) -> Tiling:
-    """Carried along the scanned axis if one step fits; else driven step by step, with the body planned once."""
+    """Carried along the scanned axis if one step fits; else driven step by step, its body planned once."""
     constants, carried = compat.scan_counts(node.params)
     fixed = constants + carried
 

@@ -25,7 +25,7 @@ def merge_moments(graph: Graph) -> None:
     for node in graph.nodes:
         if node.name == "reduce_sum" and node.inputs[0].dtype in (np.float32, np.float64):
             axes, difference = tuple(node.params["axes"]), _squared(node.inputs[0])
-            if difference and difference.name == "sub" and _is_mean(*difference.inputs, axes):
+            if difference and difference.name == "sub" and _is_mean(difference.inputs, axes):
                 node.primitive, node.params, node.inputs = deviations_p, {"axes": axes}, difference.inputs[:1]
     graph.nodes = needed(graph.nodes, graph.outputs)
 
@@ -38,7 +38,9 @@ def _squared(value: Value) -> Node | None:
     return node.inputs[0].node if is_square or (node.name == "mul" and len(set(node.inputs)) == 1) else None
 
 
-def _is_mean(x: Value, mean: Value, axes: Sequence[int]) -> bool:
+def _is_mean(pair: Sequence[Value], axes: Sequence[int]) -> bool:
+    """Whether the second value is the mean of the first."""
+    x, mean = pair
     count, divisors = math.prod(x.shape[axis] for axis in axes), []
     if count < 2 or mean.shape not in ((), tuple(1 if a in axes else n for a, n in enumerate(x.shape))):
         return False

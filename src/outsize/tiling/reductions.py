@@ -15,7 +15,7 @@ from outsize.program.graph import Node
 from outsize.tiling.limits import require_count_fits, require_index_fits
 from outsize.tiling.rules import ARITHMETIC, Kind, Reduction, Tile, Tiling, along, rule
 
-COMBINERS = {
+COMBINERS: dict[str, Any] = {
     "sum": jnp.add,
     "prod": jnp.multiply,
     "max": lax.max,

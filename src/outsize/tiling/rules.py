@@ -4,6 +4,7 @@ import contextlib
 import enum
 import functools
 import math
+import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -70,7 +71,7 @@ class Tile:
         reduced = [
             span for span, factor in zip(self.cell, self.tiling.factors) if factor.kind is Kind.REDUCED
         ]
-        return functools.reduce(jnp.logical_and, [self.site.start(span) == 0 for span in reduced], True)
+        return functools.reduce(operator.and_, [self.site.start(span) == 0 for span in reduced], True)
 
     def bounds(self, operand: int, axes: Sequence[int]) -> list[tuple[int, Span, int]]:
         return [(axis, self.boxes[operand][axis], self.node.inputs[operand].shape[axis]) for axis in axes]

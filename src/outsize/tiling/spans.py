@@ -47,8 +47,13 @@ class Span(NamedTuple):
         """Spans of equal motion keep their distance."""
         return self[2:]
 
+    @property
+    def stretch(self) -> Scale:
+        """Its indices for each of the loop's."""
+        return -self.scale if self.scale < 0 else self.scale
+
     def size(self, tile: Sequence[int]) -> int:
-        return self.extra if self.loop is None else int(abs(self.scale) * tile[self.loop]) + self.extra
+        return self.extra if self.loop is None else int(self.stretch * tile[self.loop]) + self.extra
 
     def start(self, offsets: Sequence[Any], tile: Sequence[int], scalars: Mapping[Value, Any]) -> Any:
         """The first index; offsets and scalars are integers, traced or not."""

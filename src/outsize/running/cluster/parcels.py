@@ -17,7 +17,8 @@ def manifest_of(value: Any) -> Manifest:
     """Found by pickling all but the arrays, so it holds for every kind of source and sink."""
     import cloudpickle
 
-    sizes, paths = [], {}
+    sizes: list[int] = []
+    paths: dict[Path, None] = {}
 
     class Inspector(cloudpickle.Pickler):
         def persistent_id(self, part: Any) -> int | None:

@@ -1,10 +1,8 @@
 """Kernels as bytes: exported on the client, and compiled once on each worker."""
 
-import collections
 import hashlib
 import itertools
 import re
-import threading
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -18,6 +16,7 @@ from outsize.errors import UnsupportedError
 from outsize.planning.plan import Pass
 from outsize.running.emitting import State
 from outsize.running.kernels import Kernels, KernelSet, Loops, kernels_of
+from outsize.running.recent import Recent
 
 _MOST_CACHED = 512
 _CUSTOM_CALL = re.compile(r'custom_call @"?([\w.$]+)')
@@ -126,13 +125,8 @@ class Received(KernelSet):
         return self._merges[key](earlier, later)
 
 
-_received: collections.OrderedDict[str, Received] = collections.OrderedDict()
-_lookup = threading.Lock()
+_received: Recent[Received] = Recent(_MOST_CACHED)
 
 
 def receive(shipment: Shipment) -> Received:
-    with _lookup:
-        kernels = _received[shipment.key] = _received.pop(shipment.key, None) or Received(shipment)
-        if len(_received) > _MOST_CACHED:
-            _received.popitem(last=False)
-    return kernels
+    return _received.get(shipment.key, lambda: Received(shipment))

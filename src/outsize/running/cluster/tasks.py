@@ -1,7 +1,6 @@
 """What workers run. Each task may be run again, and then writes the same bytes to the same places."""
 
 import asyncio
-import collections
 import contextlib
 import threading
 from collections.abc import Iterator, Sequence
@@ -18,6 +17,7 @@ from outsize.running.arrays import host_dtype, to_device, to_host
 from outsize.running.cluster.shipping import Shipment, receive
 from outsize.running.memory import Trimmer
 from outsize.running.nests import Nest
+from outsize.running.recent import Recent
 from outsize.running.sweeps import Partial, Sweep
 from outsize.storage import Layout, Scratch, Sink, Source
 
@@ -94,16 +94,12 @@ class _Call:
         self.step, self.done, self.running, self.is_stopped = -1, 0, 0, False
 
 
-_calls: collections.OrderedDict[str, _Call] = collections.OrderedDict()
+_calls: Recent[_Call] = Recent(_REMEMBERED_CALLS)
 _lock = threading.Lock()
 
 
 def _call_of(ticket: Ticket) -> _Call:
-    with _lock:
-        call = _calls[ticket.call] = _calls.pop(ticket.call, None) or _Call(ticket)
-        if len(_calls) > _REMEMBERED_CALLS:
-            _calls.popitem(last=False)
-    return call
+    return _calls.get(ticket.call, lambda: _Call(ticket))
 
 
 def work_done(ticket: Ticket) -> int:

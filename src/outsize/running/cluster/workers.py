@@ -24,7 +24,8 @@ class Workers:
     """The workers that a client has now."""
 
     def __init__(self, client: Any) -> None:
-        if not isinstance(client, getattr(sys.modules.get("distributed"), "Client", ())):
+        is_client = isinstance(client, getattr(sys.modules.get("distributed"), "Client", ()))
+        if not is_client:
             raise UnsupportedError(
                 f"cluster= takes a dask.distributed.Client, not a {type(client).__name__}. "
                 'Install "outsize[cluster]" and pass Client(your_cluster).'

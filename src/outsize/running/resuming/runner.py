@@ -176,7 +176,7 @@ class ResumingRunner(Runner):
             return jax.tree.map(self._shelf.get, tree, is_leaf=lambda node: isinstance(node, dict))
 
         kernel = sweep.kernels[sweep.nest.position(saved["tile"]).sizes]
-        sweep.carries = jax.tree.structure(kernel.carry_types).unflatten(get(saved["carries"]))
+        sweep.carries = jax.tree.unflatten(jax.tree.structure(kernel.carry_types), get(saved["carries"]))
         sweep.results.update((i, get(entry)) for i, entry in saved["results"])
         for loops, indices, first, count, states in saved["partials"]:
             sweep.absorb(Partial(tuple(loops), tuple(indices), first, count, get(states)))

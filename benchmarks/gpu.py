@@ -1,0 +1,48 @@
+"""Streaming beside the raw host-to-device rate, and an FP8 matmul beside bfloat16: python -m benchmarks.gpu"""
+
+import argparse
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import outsize as oz
+from benchmarks import harness
+from benchmarks.harness import MIB
+
+
+def streaming(nbytes):
+    with harness.folder() as where:
+        paths = harness.write_table(where, nbytes // 1024, 256)
+        x, y = map(np.load, paths)
+        f = oz.jit(harness.logistic_gradient, device_budget=nbytes // 4)
+        harness.require_agreement(f(x, y), jax.jit(harness.logistic_gradient)(x, y), "Outsize")
+        times = {
+            "`jax.device_put` alone": harness.fastest(lambda: jax.device_put(x)),
+            "Gradient over a NumPy array": harness.fastest(lambda: f(x, y)),
+            "Gradient over a cached file": harness.fastest(lambda: f(*map(oz.open, paths))),
+        }
+    return harness.table(["Job", "Rate"], *([name, f"{x.nbytes / t / 1e9:.1f} GB/s"] for name, t in times.items()))
+
+
+def products(side):
+    a, b = jax.random.normal(jax.random.key(0), (2, side, side))
+    wide, narrow = jax.jit(jnp.matmul), jax.jit(oz.autoscale(jnp.matmul))
+    halves = [m.astype(jnp.bfloat16) for m in (a, b)]
+    eighths = [oz.as_scaled(m, jnp.float8_e4m3fn) for m in (a, b)]
+    times = {
+        "`bfloat16`": harness.fastest(lambda: wide(*halves), 10),
+        "`autoscale`, `float8_e4m3fn`": harness.fastest(lambda: narrow(*eighths), 10),
+    }
+    return harness.table(["Matmul", "TFLOP/s"], *([name, f"{2 * side**3 / t / 1e12:.2f}"] for name, t in times.items()))
+
+
+def gpu(mib=4096, side=8192):
+    return f"On {jax.devices()[0].device_kind}:\n\n{streaming(mib * MIB)}\n\n{products(side)}"
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--mib", type=int, default=4096, help="the size of the streamed array")
+    parser.add_argument("--side", type=int, default=8192, help="of the matrices")
+    print(gpu(**vars(parser.parse_args())))

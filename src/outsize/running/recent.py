@@ -1,0 +1,21 @@
+"""A cache that forgets what was used longest ago."""
+
+import collections
+import threading
+from collections.abc import Callable, Hashable
+from typing import Generic, TypeVar
+
+T = TypeVar("T")
+
+
+class Recent(Generic[T]):
+    def __init__(self, most: int) -> None:
+        self.entries: collections.OrderedDict[Hashable, T] = collections.OrderedDict()
+        self._most, self._lock = most, threading.Lock()
+
+    def get(self, key: Hashable, make: Callable[[], T]) -> T:
+        with self._lock:
+            entry = self.entries[key] = self.entries.pop(key) if key in self.entries else make()
+            if len(self.entries) > self._most:
+                self.entries.popitem(last=False)
+        return entry
