@@ -39,4 +39,6 @@ def cluster():
     with harness.folder() as where:
         path, _ = harness.write_table(where, 250_000, 256)
         one, two = (time_on(workers, path) for workers in (1, 2))
-    return harness.table(["One worker", "Two workers", "Speed-up"], [f"{one:.1f} s", f"{two:.1f} s", f"{one / two:.2f}"])
+    return harness.table(
+        ["One worker", "Two workers", "Speed-up"], [f"{one:.1f} s", f"{two:.1f} s", f"{one / two:.2f}"]
+    )

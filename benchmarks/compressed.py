@@ -13,7 +13,9 @@ def side_by_side(where):
     import zarr
 
     path, rng = where / "field.zarr", np.random.default_rng(0)
-    store = zarr.create_array(path, shape=SHAPE, chunks=CHUNKS, dtype="f4", compressors=zarr.codecs.ZstdCodec())
+    store = zarr.create_array(
+        path, shape=SHAPE, chunks=CHUNKS, dtype="f4", compressors=zarr.codecs.ZstdCodec()
+    )
     for first in range(0, SHAPE[0], 64):
         store[first : first + 64] = rng.normal(280, 5, (64, *SHAPE[1:])).round(2)
     mean = oz.jit(lambda x: x.mean(0), budget=harness.BUDGET)
@@ -25,4 +27,6 @@ def side_by_side(where):
 def compressed():
     with harness.folder() as where:
         dask, ours = harness.apart(side_by_side, where)
-    return harness.table(["Dask", "Outsize", "Ratio"], [f"{dask:.2f} s", f"{ours:.2f} s", f"{ours / dask:.2f}"])
+    return harness.table(
+        ["Dask", "Outsize", "Ratio"], [f"{dask:.2f} s", f"{ours:.2f} s", f"{ours / dask:.2f}"]
+    )

@@ -49,7 +49,11 @@ def on_files(f):
 def rates(paths, rounds):
     times = cold_seconds([(read_through, paths), (on_files(logistic_gradient), paths)], rounds)
     size = sum(path.stat().st_size for path in paths)
-    return [f"{size / 2**30:.1f} GiB", *(f"{size / t / 1e9:.2f} GB/s" for t in times), f"{times[0] / times[1]:.0%}"]
+    return [
+        f"{size / 2**30:.1f} GiB",
+        *(f"{size / t / 1e9:.2f} GB/s" for t in times),
+        f"{times[0] / times[1]:.0%}",
+    ]
 
 
 @contextlib.contextmanager
@@ -92,7 +96,9 @@ def narrow_times(paths):
     for dtype in (jnp.float8_e4m3fn, jnp.int8):
         with oz.memory_budget(BUDGET):
             oz.save(copy := x.with_name(f"{np.dtype(dtype)}.safetensors"), oz.as_scaled(oz.open(x), dtype))
-        contenders.append((on_files(lambda x, y: oz.autoscale(logistic_gradient)(x, y).to_array()), (copy, y)))
+        contenders.append(
+            (on_files(lambda x, y: oz.autoscale(logistic_gradient)(x, y).to_array()), (copy, y))
+        )
         harness.require_agreement(contenders[-1][0](copy, y), want, copy.stem, tolerance=0.05)
     return cold_seconds(contenders)
 
@@ -115,7 +121,11 @@ def scaling():
     rows = []
     for elements in (ELEMENTS // 2, ELEMENTS * 5):
         with harness.folder() as where:
-            time, peak = harness.apart(time_and_memory, harness.write_table(where, elements // COLUMNS, COLUMNS))
+            time, peak = harness.apart(
+                time_and_memory, harness.write_table(where, elements // COLUMNS, COLUMNS)
+            )
         rows.append((elements * 4 / 2**30, time, peak.growth / MIB))
-    cells = [[f"{size:.2f} GiB", f"{t:.2f} s", f"{t / rows[0][1]:.1f}", f"{mib:.0f} MiB"] for size, t, mib in rows]
+    cells = [
+        [f"{size:.2f} GiB", f"{t:.2f} s", f"{t / rows[0][1]:.1f}", f"{mib:.0f} MiB"] for size, t, mib in rows
+    ]
     return harness.table(["Data", "Time", "Relative", "Memory grew by"], *cells)

@@ -22,7 +22,9 @@ def streaming(nbytes):
             "Gradient over a NumPy array": harness.fastest(lambda: f(x, y)),
             "Gradient over a cached file": harness.fastest(lambda: f(*map(oz.open, paths))),
         }
-    return harness.table(["Job", "Rate"], *([name, f"{x.nbytes / t / 1e9:.1f} GB/s"] for name, t in times.items()))
+    return harness.table(
+        ["Job", "Rate"], *([name, f"{x.nbytes / t / 1e9:.1f} GB/s"] for name, t in times.items())
+    )
 
 
 def products(side):
@@ -34,7 +36,9 @@ def products(side):
         "`bfloat16`": harness.fastest(lambda: wide(*halves), 10),
         "`autoscale`, `float8_e4m3fn`": harness.fastest(lambda: narrow(*eighths), 10),
     }
-    return harness.table(["Matmul", "TFLOP/s"], *([name, f"{2 * side**3 / t / 1e12:.2f}"] for name, t in times.items()))
+    return harness.table(
+        ["Matmul", "TFLOP/s"], *([name, f"{2 * side**3 / t / 1e12:.2f}"] for name, t in times.items())
+    )
 
 
 def gpu(mib=4096, side=8192):

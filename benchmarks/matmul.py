@@ -28,5 +28,11 @@ def matmul():
     bound = 4 * 2 * SIDE**3 / (BUDGET / 4) ** 0.5
     return harness.table(
         ["In memory", "Outsize", "Ratio", "Read", "Relative to 2mnk/√M"],
-        [f"{plain:.1f} s", f"{tiled:.1f} s", f"{tiled / plain:.2f}", f"{read / MIB:.0f} MiB", f"{read / bound:.2f}"],
+        [
+            f"{plain:.1f} s",
+            f"{tiled:.1f} s",
+            f"{tiled / plain:.2f}",
+            f"{read / MIB:.0f} MiB",
+            f"{read / bound:.2f}",
+        ],
     )

@@ -42,4 +42,6 @@ def workloads(suite, names=()):
         print(f"{name:24}{plain:7.2f}{tiled:7.2f}{tiled / plain:7.2f}", flush=True)
     rows = [[f"`{name}`", f"{a:.2f} s", f"{b:.2f} s", f"{b / a:.2f}"] for name, (a, b) in times.items()]
     mean = harness.geometric_mean(b / a for a, b in times.values())
-    return harness.table(["Program", "In memory", "Outsize", "Ratio"], *rows, ["Geometric mean", "", "", f"{mean:.2f}"])
+    return harness.table(
+        ["Program", "In memory", "Outsize", "Ratio"], *rows, ["Geometric mean", "", "", f"{mean:.2f}"]
+    )

@@ -1,6 +1,6 @@
 """GPT-2 from an FP8 copy of its checkpoint, with its perplexity beside float32's.
 
-    pip install ".[examples]" && python examples/gpt2_fp8.py
+pip install ".[examples]" && python examples/gpt2_fp8.py
 """
 
 import tempfile

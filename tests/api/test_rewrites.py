@@ -46,7 +46,8 @@ def test_selections_on_files_outside_dynamic():
 )
 def test_indexing_by_a_mask(select):
     with oz.memory_budget("128KiB"):
-        assert_same(select(on_disk(X)), select(X), 0)
+        got = select(on_disk(X))
+    assert_same(got, select(X), 0)
 
 
 def test_a_mask_of_the_wrong_length_is_refused():

@@ -182,7 +182,7 @@ def test_tasks_follow_the_workers_and_tiles_do_not(client, monkeypatch):
         workers = {"workers": dict.fromkeys(range(count), described)}
         monkeypatch.setattr(client, "scheduler_info", lambda n_workers, workers=workers: workers)
         plan = f.explain(*shapes)
-        assert plan.bytes_read == 10**14 and 8 * count <= plan.tasks <= 17 * count
+        assert plan.bytes_read == 10**14 + 4000 and 8 * count <= plan.tasks <= 17 * count
         assert f"{plan.tasks} tasks on {count} worker" in str(plan)
         tiles.add(plan.passes[0].tiles.tile)
     assert len(tiles) == 1

@@ -96,7 +96,8 @@ def elsewhere(tmp_path):
 
 
 def test_scratch_that_workers_cannot_see(client, x, tmp_path, elsewhere, monkeypatch):
-    monkeypatch.setattr(settings, "_default", settings.Settings(None, Scratch(elsewhere, allow_tmpfs=True)))
+    hidden = settings.Settings(None, Scratch(elsewhere, allow_tmpfs=True))
+    monkeypatch.setattr(settings._scopes[0], "settings", hidden)
     watched = Watched(tmp_path / "x.npy")
     with pytest.raises(oz.StorageError, match=r"worker at tcp://127.* cannot see /dev/fd.* scratch_dir"):
         oz.jit(standardise, budget=BUDGET, cluster=client)(watched.array)

@@ -13,6 +13,7 @@ from outsize.api import wrapped
 from outsize.api.jit import jit
 from outsize.disk import array, mode
 from outsize.disk.array import DiskArray
+from outsize.scaled import array as scaled_array
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -78,6 +79,7 @@ def _select_by_mask(x: DiskArray, index: Any) -> DiskArray:
 
 
 array.select_by_mask = _select_by_mask
+scaled_array.around_methods = _streaming
 as_scaled = _streaming(scaled.as_scaled)
 autoscale, dynamic, xmap = (
     _giving_streaming(scaled.autoscale),

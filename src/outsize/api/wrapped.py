@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import numpy as np
 from jax import lax
 
 from outsize.bounded import BoundedArray
@@ -51,9 +52,10 @@ def trimmed(tree: Any) -> Any:
 
 
 def _trimmed(node: Any) -> Any:
-    if not (
-        _is_bounded(node) and isinstance(node.data, DiskArray) and all(isinstance(n, int) for n in node.shape)
-    ):
+    if not (_is_bounded(node) and isinstance(node.data, DiskArray)):
+        return node
+    node = BoundedArray(node.data, [np.asarray(n) if isinstance(n, DiskArray) else n for n in node.shape])
+    if not all(isinstance(n, int) for n in node.shape):
         return node
     if node.shape == node.data.shape:
         return node.data

@@ -124,14 +124,17 @@ class Scheduler:
     def _pass(self, seed: Node) -> Draft | None:
         """The best pass from ``seed``; or None, after changing the graph to allow a better one."""
         draft, alone = self._best(seed, self.resources.working)
-        outline = self.agenda.outlines[seed]
-        fair = outline.ideal + 4 * DISPATCH * outline.loaded / self.resources.working
-        if alone > 2 * fair and self._repair(seed, alone):
+        if alone > 2 * self._fair(seed) and self._repair(seed, alone):
             return None
         draft = draft or self._best(seed, self.resources.budget * 19 // 20)[0]
         if draft is None:
             raise TooLarge(seed, self._least_memory(seed))
         return draft
+
+    def _fair(self, node: Node) -> float:
+        """The seconds to expect of an anchor by itself: its ideal, and the tiles that the budget forces."""
+        outline = self.agenda.outlines[node]
+        return outline.ideal + 4 * DISPATCH * outline.loaded / self.resources.working
 
     def _best(self, seed: Node, room: int) -> tuple[Draft | None, float]:
         """The pass that saves most over running its members one by one, and the seconds of the seed alone."""
@@ -152,7 +155,7 @@ class Scheduler:
                 while size:
                     cells = dict(itertools.islice(fusion.cells.items(), size))
                     draft = alone if size == 1 else self._draft(cells, room)
-                    apart = sum(outlines[node].ideal for node in cells)
+                    apart = sum(map(self._fair, cells))
                     if draft and apart - draft.tiles.seconds > most_saved + 0.01 * draft.tiles.seconds:
                         best, most_saved = draft, apart - draft.tiles.seconds
                     if draft and draft.tiles.seconds < apart:

@@ -96,40 +96,66 @@ def _sorted(columns: Columns, keys: int) -> Columns:
     return [column[order] for column in columns]
 
 
-def _merge(lane: _Lane, target: _Lane, runs: range, keys: int, batch: int) -> None:
-    cursors = {first: first for first in runs}
-    written = runs.start
-    while cursors:
-        ends = {first: min(first + runs.step, runs.stop) for first in cursors}
-        heads = {
-            first: lane.read(at, min(batch // len(cursors), ends[first] - at))
-            for first, at in cursors.items()
-        }
-        counts = _safe_counts(
-            list(heads.values()), [cursors[f] + len(heads[f][0]) < ends[f] for f in heads], keys
-        )
-        parts = [[column[:count] for column in head] for head, count in zip(heads.values(), counts)]
-        columns = [np.concatenate(column) for column in zip(*parts)]
-        del heads, parts
-        target.write(written, _sorted(columns, keys))
-        written += sum(counts)
-        cursors = {f: at + count for (f, at), count in zip(cursors.items(), counts) if at + count < ends[f]}
+class _Run:
+    """What is left of a sorted run. Its head is in memory, so that each record is read once."""
 
+    def __init__(self, lane: _Lane, first: int, end: int, keys: int) -> None:
+        self.lane, self.unread, self.keys = lane, range(first, end), keys
+        self.head: Columns = [np.empty(0, dtype) for dtype in lane.dtypes]
 
-def _safe_counts(heads: list[Columns], have_more: list[bool], keys: int) -> list[int]:
-    """How many records of each head come before everything that has not been read."""
-    lasts = [[int(code[0]) for code in _codes([column[-1:] for column in head[:keys]])] for head in heads]
-    limits = [(last, i) for i, last in enumerate(lasts) if have_more[i]]
-    if not limits:
-        return [len(head[0]) for head in heads]
-    limit, limiting = min(limits)
-    counts = []
-    for i, head in enumerate(heads):
-        low, high = 0, len(head[0])
-        for code, bound in zip(_codes(head[:keys]), limit):
+    def __len__(self) -> int:
+        return len(self.head[0])
+
+    def refill(self, share: int) -> None:
+        if self.unread and 2 * len(self) <= share:
+            count = min(share - len(self), len(self.unread))
+            self.head = [
+                np.concatenate(pair) for pair in zip(self.head, self.lane.read(self.unread[0], count))
+            ]
+            self.unread = self.unread[count:]
+            self._note_ends()
+
+    def _note_ends(self) -> None:
+        ends = _codes([column[[0, -1]] for column in self.head[: self.keys]])
+        self.lowest, self.highest = ([int(code[i]) for code in ends] for i in (0, 1))
+
+    def count_up_to(self, limit: list[int], takes_ties: bool) -> int:
+        if self.lowest > limit:
+            return 0
+        low, high = 0, len(self)
+        for code, bound in zip(_codes(self.head[: self.keys]), limit):
+            part, bound = code[low:high], code.dtype.type(bound)
             low, high = (
-                low + int(np.searchsorted(code[low:high], code.dtype.type(bound), side))
-                for side in ("left", "right")
+                low + int(part.searchsorted(bound, "left")),
+                low + int(part.searchsorted(bound, "right")),
             )
-        counts.append(high if i <= limiting else low)  # ties go to the earlier run
-    return counts
+        return high if takes_ties else low
+
+    def take(self, count: int) -> Columns:
+        taken, self.head = [column[:count] for column in self.head], [column[count:] for column in self.head]
+        if len(self):
+            self._note_ends()
+        return taken
+
+
+def _merge(lane: _Lane, target: _Lane, starts: range, keys: int, batch: int) -> None:
+    runs = [_Run(lane, first, min(first + starts.step, starts.stop), keys) for first in starts]
+    written = starts.start
+    while runs := [run for run in runs if len(run) or run.unread]:
+        for run in runs:
+            run.refill(max(batch // len(runs), 1))
+        counts = _safe_counts(runs)
+        parts = [run.take(count) for run, count in zip(runs, counts) if count]
+        columns = parts[0] if len(parts) == 1 else _sorted([np.concatenate(c) for c in zip(*parts)], keys)
+        target.write(written, columns)
+        written += sum(counts)
+        del parts, columns
+
+
+def _safe_counts(runs: list[_Run]) -> list[int]:
+    """How many records of each head come before everything that has not been read."""
+    limits = [(run.highest, i) for i, run in enumerate(runs) if run.unread]
+    if not limits:
+        return [len(run) for run in runs]
+    limit, limiting = min(limits)
+    return [run.count_up_to(limit, i <= limiting) for i, run in enumerate(runs)]  # ties go to the earlier run

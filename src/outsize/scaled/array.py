@@ -12,11 +12,14 @@ import numpy as np
 from outsize.scaled.formats import FORMATS, ScalingError, checked_dtype
 from outsize.scaled.layout import Layout, Shape, checked_axis, checked_block
 
+# Wraps the functions that methods call. The layer above sets it, so that leaves may be `DiskArray`s.
+around_methods: Callable[[Any], Any] = lambda f: f  # noqa: E731
+
 
 def _call(f: Callable[..., Any], *args: Any) -> Any:
     from outsize.scaled.transform import autoscale  # which is built on this module
 
-    return autoscale(f)(*args)
+    return around_methods(autoscale(f))(*args)
 
 
 def _binary(op: Callable[[Any, Any], Any], reflected: bool = False) -> Any:
@@ -140,7 +143,11 @@ class ScaledArray:
         """The values that this stands for, as an ordinary array."""
         layout = self.layout
         layout.check()
-        return (jnp.astype(self.data, jnp.float32) * layout.spread(self.scale)).astype(dtype)
+
+        def product(x: ScaledArray) -> jax.Array:
+            return (jnp.astype(x.data, jnp.float32) * layout.spread(x.scale)).astype(dtype)
+
+        return around_methods(product)(self)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         return np.array(self.to_array(), dtype, copy=copy)
