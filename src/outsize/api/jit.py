@@ -72,8 +72,13 @@ class Jitted:
     def _options(self) -> Options:
         current = settings.current()
         is_default = self._budget is None and current.chosen_budget is None
+        budget, running = self._budget or current.budget, self._running
         return Options(
-            self._budget or current.budget, current.scratch, budget_is_default=is_default, **self._running
+            budget,
+            current.scratch,
+            budget_is_default=is_default,
+            device_budget=self._device_budget,
+            **running,
         )
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:

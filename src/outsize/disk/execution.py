@@ -1,6 +1,7 @@
 """Planning and running a traced program on arrays of any kind."""
 
 import contextlib
+import dataclasses
 import functools
 import os
 from collections.abc import Hashable, Sequence
@@ -13,12 +14,12 @@ import numpy as np
 from outsize.disk import results
 from outsize.disk.array import DiskArray
 from outsize.disk.results import Destination, Files, Spaces
-from outsize.errors import BudgetError, UnsupportedError
+from outsize.errors import BudgetError, UnsupportedError, format_bytes
 from outsize.planning.places import IN_MEMORY, ON_DISK, Place, Resources, Space
 from outsize.planning.plan import Plan
 from outsize.planning.planner import plan
 from outsize.program.graph import Graph, Value, flatten
-from outsize.running import arrays, kernels, memory
+from outsize.running import arrays, devices, kernels, memory
 from outsize.running.cluster.runner import ClusterRunner
 from outsize.running.cluster.splitting import explained
 from outsize.running.cluster.workers import Workers
@@ -29,7 +30,8 @@ from outsize.running.runner import Runner, as_stored
 from outsize.storage import MemorySource, Scratch, Sink, Source
 
 _MOST_PLANS = 32
-_cores = functools.cache(memory.cores)
+_cores, _cache_bytes = functools.cache(memory.cores), functools.cache(memory.cache_bytes)
+_ACCELERATOR_THREADS = range(3, 9)  # enough to read, copy and compute at once
 
 
 @dataclass(frozen=True)
@@ -42,6 +44,7 @@ class Options:
     resume: str | os.PathLike[str] | None = None  # the folder that keeps the state of the run
     cluster: Any = None  # a `dask.distributed.Client`
     budget_is_default: bool = False  # the user named no budget
+    device_budget: int | None = None  # if the user named one
 
 
 class Executable:
@@ -69,8 +72,9 @@ class Executable:
         """The plan for arguments, which may be ``ShapeDtypeStruct``s that stand for files."""
         workers = None if options.cluster is None else Workers(options.cluster)
         saved = None if options.resume is None else read_record(options.resume)
+        options, spaces = self._on_both_sides(options, spaces)
         resources = _resources(options, workers, saved)
-        chosen = self._plan(arguments, self._operands(arguments), spaces, {}, resources, workers)
+        chosen = self._plan(arguments, self._operands(arguments), spaces, {}, resources, workers, options)
         return explained(chosen, len(workers.known), workers.threads) if workers else chosen
 
     def __call__(self, arguments: Sequence[Any], spaces: Spaces, options: Options) -> list[Any]:
@@ -80,21 +84,51 @@ class Executable:
         with resuming as journal, jax.core.eval_context(), Files() as files:
             operands = self._operands(arguments)
             header = matching.identify(journal, self.graph, operands, bool(workers)) if journal else {}
+            options, spaces = self._on_both_sides(options, spaces)
             resources = _resources(options, workers, journal.saved if journal else None)
             extras: dict[str, Any] = {"workers": workers} if workers else {}
             if journal:
-                header |= {"budget": resources.budget, "cores": resources.cores}
+                header |= {"budget": resources.budget, "cores": resources.cores, "cache": resources.cache}
                 extras |= {"journal": journal, "header": header}
                 _reclaim_published(journal, spaces)
             sinks = files.open(spaces, self.graph.outputs)
-            chosen = self._plan(arguments, operands, spaces, sinks, resources, workers)
+            chosen = self._plan(arguments, operands, spaces, sinks, resources, workers, options)
             runner = _RUNNERS[bool(workers), bool(journal)]
             given = runner(chosen, options.scratch, options.progress, **extras)(operands, sinks)
             published = files.publish()
             return [
-                _presented(published.get(i, stored), value, chosen.places[value], space)
+                sinks[i].array  # type: ignore[attr-defined]
+                if space == results.HOST_ALONE
+                else _presented(published.get(i, stored), value, chosen.places[value], space)
                 for i, (stored, value, space) in enumerate(zip(given, chosen.graph.outputs, spaces))
             ]
+
+    def _on_both_sides(self, options: Options, spaces: Spaces) -> tuple[Options, Spaces]:
+        """With a device that has its own memory, a budget that holds on both sides.
+
+        Whatever a plan counts may be on the host and on the device at once. Only large results for the
+        host are never on the device whole, so they come out of the host's budget beforehand.
+        """
+        default = None if options.cluster else devices.default_budget(devices.current())
+        device_budget = options.device_budget or default
+        if device_budget is None:
+            return options, spaces
+        values = self.graph.outputs
+        spaces = [
+            results.HOST_ALONE
+            if space == "host" and value.nbytes > device_budget // 16 and isinstance(value.dtype, np.dtype)
+            else space
+            for space, value in zip(spaces, values)
+        ]
+        kept = sum(value.nbytes for space, value in zip(spaces, values) if space == results.HOST_ALONE)
+        if kept >= options.budget:
+            raise BudgetError(
+                f"The results that out_spaces keeps on the host take {format_bytes(kept)}, and the budget is "
+                f'{format_bytes(options.budget)}. Send them to "disk", or raise the budget.'
+            )
+        budget = min(options.budget - kept, device_budget)
+        is_default = options.budget_is_default and options.device_budget is None
+        return dataclasses.replace(options, budget=budget, budget_is_default=is_default), spaces
 
     def _operands(self, arguments: Sequence[Any]) -> list[Any]:
         def operand(argument: Any, value: Value) -> Any:
@@ -116,6 +150,7 @@ class Executable:
         sinks: dict[int, Sink],
         resources: Resources,
         workers: Workers | None,
+        options: Options,
     ) -> Plan:
         disk_shapes = frozenset(
             value.shape
@@ -133,6 +168,8 @@ class Executable:
                 with jax.core.eval_context():
                     self._plans[key] = plan(self.graph, inputs, outputs, resources)
             except (BudgetError, UnsupportedError) as error:
+                if options.device_budget or devices.is_accelerator(devices.current()):
+                    raise type(error)(f"{error} That holds for both budget and device_budget.") from None
                 if not workers or workers.most_threads == 1:
                     raise
                 raise type(error)(
@@ -159,9 +196,12 @@ def _resources(options: Options, workers: Workers | None, saved: Record | None) 
     """What to plan for. On a cluster that is one thread, so that no tile depends on how many there are."""
     named = None if options.budget_is_default else options.budget
     budget, cores = (workers.share(named), 1) if workers else (options.budget, _cores())
+    cache = _cache_bytes()
+    if not workers and devices.is_accelerator(devices.current()):
+        cores, cache = min(max(cores, _ACCELERATOR_THREADS[0]), _ACCELERATOR_THREADS[-1]), 0
     if saved:
-        budget, cores = matching.stored_resources(saved, named and budget)
-    return Resources(budget, cores, kernels.measure)
+        budget, cores, cache = matching.stored_resources(saved, named and budget)
+    return Resources(budget, cores, cache, kernels.measure)
 
 
 def _reclaim_published(journal: Journal, spaces: Spaces) -> None:

@@ -12,7 +12,7 @@ from outsize.planning import regions
 from outsize.planning.places import IN_MEMORY, ON_DISK, Place, Space, share_memory
 from outsize.program.graph import Value
 from outsize.running.arrays import place_of
-from outsize.storage import Output, Sink, Source
+from outsize.storage import MemorySink, Output, Sink, Source
 
 _MEMORY_SPACES = {jax.memory.Space.Device: "device", jax.memory.Space.Host: "host"}
 
@@ -39,6 +39,7 @@ class Destination:
 
 # For each result: "device", "host", "disk", a file, or None to choose by its size.
 Spaces = Sequence[str | Destination | None]
+HOST_ALONE = "host alone"  # the space of a result that is filled tile by tile, and never on the device whole
 
 
 def space_name(space: Any) -> str | None:
@@ -85,7 +86,9 @@ class Files(contextlib.ExitStack):
     def open(self, spaces: Spaces, results: Sequence[Value]) -> dict[int, Sink]:
         destinations = dict.fromkeys(space for space in spaces if isinstance(space, Destination))
         self._outputs = [(file, self.enter_context(file.open(results))) for file in destinations]
-        return {i: sink for file, output in self._outputs for i, sink in zip(file.positions, output.sinks)}
+        sinks = {i: sink for file, output in self._outputs for i, sink in zip(file.positions, output.sinks)}
+        on_host = [i for i, space in enumerate(spaces) if space == HOST_ALONE]
+        return sinks | {i: MemorySink(results[i].shape, results[i].dtype) for i in on_host}
 
     def publish(self) -> dict[int, Source]:
         return {
@@ -107,6 +110,8 @@ def places(
             chosen.append(
                 place_of(sinks[i].layout, Space.GIVEN) if sinks else ON_DISK._replace(space=Space.GIVEN)
             )
+        elif space == HOST_ALONE:
+            chosen.append(Place(Space.GIVEN))
         elif space is not None:
             chosen.append(ON_DISK if space == "disk" else IN_MEMORY)
         else:

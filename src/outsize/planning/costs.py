@@ -136,11 +136,14 @@ class Model:
         self.body, self.extents = body, body.extents
         self.shared = 0  # bytes that are loaded once
         self.buffers, self.states, self.work = Polynomial(), Polynomial(), Polynomial()
+        self.panels = Polynomial()  # the buffers that stay the same along the innermost loop
         self.reads = [self._transfer(piece, place, READ) for piece in body.region.reads]
         self.writes = [self._transfer(piece, place, WRITE) for piece in body.results]
         for piece in [*body.region.reads, *body.stores]:
             if piece.loops:
                 self.buffers.add(piece.box, piece.value.dtype.itemsize)
+                if max(piece.loops) < len(self.extents) - 1:
+                    self.panels.add(piece.box, piece.value.dtype.itemsize)
             else:
                 self.shared += math.prod(span.extra for span in piece.box) * piece.value.dtype.itemsize
         self.accumulators: dict[frozenset[int], Polynomial] = defaultdict(Polynomial)
@@ -213,10 +216,15 @@ class Model:
             + self.shared
         )
 
+    def shares_panels(self, tile: Sizes) -> bool:
+        """Whether threads should wait for each other between panels, so that only one is ever held."""
+        return bool(self.panels) and self.counts(tile)[-1] >= 8 and 2 * self.panels(tile) > self.buffers(tile)
+
     def memory(self, tile: Sizes, block: Sizes, workers: int, temporaries: float) -> int:
         counts = self.counts(tile)
         each = self.buffers(tile) + self.states(tile) + temporaries + self.workspace(block) + self.staging
-        held = 0.0
+        held = self.panels(tile) if self.shares_panels(tile) else 0.0
+        each -= held
         for loops, state in self.accumulators.items():
             # Totals stay open along the loops inside a reduced one, each with a level of its tree pending.
             open_totals = math.prod(

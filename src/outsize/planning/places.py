@@ -34,6 +34,7 @@ IN_MEMORY, ON_DISK = Place(Space.MEMORY), Place(Space.DISK, workspace=MIB)
 class Resources:
     budget: int
     cores: int
+    cache: int  # the bytes of one core's own cache; 0 on an accelerator
     measure: Callable[[Any], int]  # the temporary bytes that XLA reports for a pass's kernel
     caution: int = 1  # divides what steps count on, after a kernel has outgrown its estimate
 

@@ -183,7 +183,7 @@ class _Planning:
         """Choose a pass's tiles for the memory that is left, shrinking them until its kernel fits."""
         room = self.resources.budget - step.resident
         model = Model(step.body, places.__getitem__, self.resources.budget)
-        search, inflation = Search(model, self.resources.cores), 1.0
+        search, inflation = Search(model, self.resources), 1.0
         while tiles := search.best(room * 9 // 10, inflation) or search.best(room, inflation):
             step.tiles, step.memory = tiles, tiles.memory
             estimate = model.temporary_bytes(tiles.block, tiles.tile)

@@ -98,7 +98,7 @@ class Scheduler:
 
     def _search(self, cells: Mapping[Node, Cell]) -> Search:
         model = Model(self.agenda.body(cells), self.agenda.place, self.resources.budget)
-        return Search(model, self.resources.cores)
+        return Search(model, self.resources)
 
     def _draft(self, cells: Mapping[Node, Cell], room: int) -> Draft | None:
         try:
@@ -114,9 +114,11 @@ class Scheduler:
         factors = tiling.factors
         cuttable = [i for i, f in enumerate(factors) if f.kind is not Kind.WHOLE and f.size > f.least]
         longest = sorted(cuttable, key=lambda i: -factors[i].size)[:_MOST_FACTORS]
-        for chosen in itertools.combinations(
-            sorted(longest, key=lambda i: (factors[i].kind is not Kind.PARALLEL, i)), count
-        ):
+        longest.sort(key=lambda i: (factors[i].kind is not Kind.PARALLEL, i))
+        orders = list(itertools.combinations(longest, count))
+        if count == 2 and len(node.inputs) > 1:  # the order decides which operand is read again
+            orders += [(j, i) for i, j in orders if factors[j].kind is Kind.PARALLEL]
+        for chosen in orders:
             yield tuple(
                 looped(chosen.index(i)) if i in chosen else span for i, span in enumerate(tiling.whole_cell())
             )

@@ -4,14 +4,15 @@ import math
 from typing import NamedTuple
 
 from outsize.planning.costs import Model, Sizes
-from outsize.planning.places import MIB
+from outsize.planning.places import MIB, Resources
 from outsize.tiling.rules import Kind
 from outsize.tiling.spans import Scale, ratio
 
 _TILE_BYTES = 16 * MIB  # more gains nothing, unless it saves reading again
-_BLOCK_BYTES = MIB // 2  # of a block's largest array, so that a few of them stay in a core's cache
+_ARRAYS_IN_CACHE = 4  # so many of a block's largest array fit in a core's cache
 _LONGEST_TILE = 0.25  # seconds; Ctrl-C waits for the tiles in flight
 _ALIGNMENT = 64
+_FEW_TILES = 16
 
 
 class Tiles(NamedTuple):
@@ -20,6 +21,7 @@ class Tiles(NamedTuple):
     workers: int
     memory: int
     seconds: float
+    shares_panels: bool
 
 
 def _step(chunk: int, scale: Scale) -> int:
@@ -30,8 +32,9 @@ def _step(chunk: int, scale: Scale) -> int:
 class Search:
     """Finds the tiles of one body."""
 
-    def __init__(self, model: Model, cores: int) -> None:
-        self.model, self.cores, self.extents = model, cores, model.extents
+    def __init__(self, model: Model, resources: Resources) -> None:
+        self.model, self.extents = model, model.extents
+        self.cores, self.cache = resources.cores, resources.cache
         body = model.body
         self.granules = body.region.granules(len(self.extents))
         self.steps = list(self.granules)
@@ -70,7 +73,14 @@ class Search:
     def _blocked_loop(self) -> int | None:
         """The loop that a kernel can run in blocks: one that every total and carry goes along."""
         body = self.model.body
-        if all(entry.tiling.cost == 0 for entry in body.region.entries):
+        tilings = [entry.tiling for entry in body.region.entries if entry.tiling.cost]
+        is_elementwise = all(
+            not tiling.workspace and all(f.kind is Kind.PARALLEL for f in tiling.factors)
+            for tiling in tilings
+        )
+        # XLA makes one loop or one library call of such a body, and stores nothing on the way.
+        is_one_call = len(body.stores) == len(body.results) == 1 and (is_elementwise or len(tilings) == 1)
+        if not (self.cache and tilings) or is_one_call:
             return None
         loops = set(range(len(self.extents)))
         for combined in [
@@ -96,7 +106,7 @@ class Search:
             return (*tile[:loop], size, *tile[loop + 1 :])
 
         # What every block touches anew must not outweigh the block.
-        room = max(_BLOCK_BYTES, 2 * max(model.largest.terms(sized(0))))
+        room = max(self.cache // _ARRAYS_IN_CACHE, 2 * max(model.largest.terms(sized(0))))
         share = room / max(*model.largest.terms(tile), 1)
         size = max(int(tile[loop] * share), self.least[loop], int(8 * self.halo[loop]), 1)
         step = self.granules[loop]
@@ -109,7 +119,8 @@ class Search:
         count = math.prod(model.counts(tile))
         # XLA spreads part of one kernel over the cores, so idle workers are not lost altogether.
         idle = (self.cores / min(workers, count)) ** 0.4
-        return Tiles(tuple(tile), block, min(workers, count), memory, model.seconds(tile) * idle)
+        seconds = model.seconds(tile) * idle
+        return Tiles(tuple(tile), block, min(workers, count), memory, seconds, model.shares_panels(tile))
 
     def smallest(self, inflation: float = 1) -> Tiles:
         """The tiles that need least memory. Longer ones may, since they leave fewer partial totals."""
@@ -156,15 +167,30 @@ class Search:
             larger = self._snap(loop, max(size * growth, size + self.steps[loop]))
             if size < self.preferred[loop] < larger:
                 larger = self.preferred[loop]
+            if growth < 2:
+                larger = self._fewer(loop, size, larger)
             if larger <= size or (growth > 2 and len(tiles.tile) > 1):
                 continue
             option = self.at((*tiles.tile[:loop], larger, *tiles.tile[loop + 1 :]), workers, inflation)
             is_large = self.model.buffers(option.tile) > _TILE_BYTES * 1.1
-            is_large |= self.model.work(option.tile) > _LONGEST_TILE
-            pays = growth <= 2 and option.seconds < 0.95 * tiles.seconds
-            if option.memory <= room and (pays or not is_large):
+            is_large |= self.cache > 0 and self.model.work(option.tile) > _LONGEST_TILE
+            if option.memory <= room and (not is_large or (growth <= 2 and self._pays(option, tiles))):
                 options.append(option)
         return options
+
+    def _fewer(self, loop: int, size: int, larger: int) -> int:
+        """Where a loop has few tiles, only having fewer saves anything: the least size that gives that."""
+        extent, step = self.extents[loop], self.preferred[loop]
+        count = -(-extent // size)
+        if not 1 < count <= _FEW_TILES or size < step:
+            return larger
+        fewer = min(-(-extent // larger), count - 1)
+        return min(-(-extent // (fewer * step)) * step, extent)
+
+    def _pays(self, larger: Tiles, smaller: Tiles) -> bool:
+        """Reading less counts even where arithmetic hides it, since a disk may be far slower than assumed."""
+        less, more = (self.model.disk_bytes(self.model.reads, tiles.tile) for tiles in (larger, smaller))
+        return larger.seconds < 0.95 * smaller.seconds or less < 0.95 * more
 
     def _in_whole_blocks(self, tiles: Tiles, room: int, inflation: float) -> Tiles:
         """A tile of whole blocks compiles the body once."""
@@ -172,4 +198,4 @@ class Search:
             return tiles
         tile = [size // block * block for size, block in zip(tiles.tile, tiles.block)]
         rounded = self.at(tile, tiles.workers, inflation)
-        return rounded if rounded.memory <= room else tiles
+        return rounded if rounded.memory <= room and not self._pays(tiles, rounded) else tiles

@@ -7,10 +7,12 @@ import jax
 import numpy as np
 
 from outsize.planning.places import Place, Space
+from outsize.running import devices
 from outsize.storage import Layout, MemorySource, Sink, Source, aligned_empty
 from outsize.storage.boxes import fit, tiles
 
 Stored = jax.Array | Source
+_COPIED_WHOLE = 64 * 1024  # bytes
 
 
 def host_dtype(dtype: Any) -> np.dtype:
@@ -32,7 +34,12 @@ def to_device(array: np.ndarray, dtype: Any) -> jax.Array:
 
 
 def as_source(stored: Stored) -> Source:
-    return stored if isinstance(stored, Source) else MemorySource(to_host(stored), "An array in memory")
+    if isinstance(stored, Source):
+        return stored
+    is_viewable = devices.is_in_host_memory(stored) or not isinstance(stored.dtype, np.dtype)
+    if is_viewable or stored.nbytes <= _COPIED_WHOLE:
+        return MemorySource(to_host(stored), "An array in memory")
+    return devices.DeviceSource(stored)
 
 
 def place_of(layout: Layout, space: Space) -> Place:

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from outsize.running import devices
 from outsize.running.arrays import Stored, as_source, host_dtype, to_device
 from outsize.storage import Loan, Sink, Source, aligned_empty
 from outsize.storage.boxes import slices
@@ -31,8 +32,11 @@ def write(sink: Sink, start: Sequence[int], block: np.ndarray) -> None:
 class Reader:
     """Hands out the tiles of one value. Consecutive steps that ask for the same tile share it."""
 
-    def __init__(self, stored: Stored, dtype: Any, largest: int) -> None:
+    def __init__(self, stored: Stored, dtype: Any, largest: int, device: Any) -> None:
         self.stored, self.dtype, self._largest = stored, dtype, largest
+        # Whether the value is already where the kernels run.
+        self.is_at_hand = not isinstance(stored, Source) and stored.devices() == {device}
+        self._takes_numpy = isinstance(dtype, np.dtype) and not devices.is_accelerator(device)
         self._source = stored if isinstance(stored, Source) else None
         self._spare: list[np.ndarray] = []  # buffers whose kernels have finished
         self._latest: Lease | None = None
@@ -53,6 +57,10 @@ class Reader:
         first, inside, _ = overlap(start, size, self.stored.shape)
         if isinstance(self.stored, Source) and all(inside):
             self.stored.prefetch(first, inside)
+
+    def for_kernels(self, tile: np.ndarray) -> Any:
+        """A kernel on the CPU takes an aligned NumPy array as it is, at a fifth of `device_put`'s cost."""
+        return tile if self._takes_numpy else to_device(tile, self.dtype)
 
     def buffer(self) -> np.ndarray:
         try:
@@ -105,16 +113,20 @@ class Lease:
         reader, size = self.reader, self.size
         first, inside, part = overlap(self.start, size, reader.stored.shape)
         is_inside = tuple(inside) == size
-        if is_inside and size == reader.stored.shape and not isinstance(reader.stored, Source):
-            return reader.stored
+        if is_inside and reader.is_at_hand:
+            array: Any = reader.stored
+            if size == array.shape:
+                return array
+            if not devices.is_in_host_memory(array):
+                return devices.part(array, first, size)
         if is_inside and all(size) and reader.source.dtype == host_dtype(reader.dtype):
             self._loan = reader.source.lend(first, size)
             if self._loan:
-                return to_device(self._loan.array, reader.dtype)
+                return reader.for_kernels(self._loan.array)
         self._buffer = reader.buffer()
         block = np.ndarray(size, self._buffer.dtype, self._buffer.view(np.uint8))
         if not is_inside:
             self._buffer.view(np.uint8)[: block.nbytes] = 0
         if all(inside):
             reader.source.read(first, block[part])
-        return to_device(block, reader.dtype)
+        return reader.for_kernels(block)

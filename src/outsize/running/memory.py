@@ -3,8 +3,11 @@
 import ctypes
 import functools
 import os
+import time
 from pathlib import Path
 from typing import Any
+
+_LOOK_INTERVAL = 0.005  # seconds, in which the process can touch only a few MiB anew
 
 
 def cores() -> int:
@@ -17,6 +20,13 @@ def cores() -> int:
         if len(words) == 2 and words[0].isdigit():
             count = min(count, -(-int(words[0]) // int(words[1])))
     return count
+
+
+def cache_bytes() -> int:
+    """The size of one core's second-level cache."""
+    words = _words(Path("/sys/devices/system/cpu/cpu0/cache/index2/size"))
+    kib = int(words[0][:-1]) if words and words[0][:-1].isdigit() and words[0].endswith("K") else 1024
+    return min(max(kib, 512), 4096) * 1024  # with less, a block costs more to start than to run
 
 
 def available() -> int:
@@ -66,8 +76,12 @@ class Trimmer:
 
     def __init__(self, budget: int) -> None:
         self.budget, self.ceiling = budget, resident() + budget
+        self._due = 0.0
 
     def __call__(self) -> None:
+        if (now := time.monotonic()) < self._due:
+            return
+        self._due = now + _LOOK_INTERVAL
         if _malloc_trim() and resident() > self.ceiling:
             _malloc_trim()(0)
             # What trimming cannot return belongs to the compiler or to another thread.

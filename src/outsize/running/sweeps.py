@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from outsize.running import loading
+from outsize.running import devices, loading
 from outsize.running.arrays import Stored, scalar, to_host
 from outsize.running.emitting import State
 from outsize.running.kernels import Kernel, KernelSet, Loops
@@ -19,6 +19,7 @@ from outsize.running.nests import Nest, Port, Position
 from outsize.storage import Sink
 
 _TILES_READ_AHEAD = 4
+_SMALL_STATE = 128 * 1024  # bytes
 
 
 class Partial(NamedTuple):
@@ -47,7 +48,7 @@ class Sweep:
         self.results: dict[int, jax.Array] = {}
         self._pending: dict[tuple[Loops, Index], list[Partial]] = collections.defaultdict(list)
         self._readers: list[Reader] = []
-        self._device = jax.config.jax_default_device
+        self._device, self._setting = devices.current(), jax.config.jax_default_device
 
     @property
     def partials(self) -> list[Partial]:
@@ -57,7 +58,12 @@ class Sweep:
     def run(self, numbers: range, threads: int, on_tile: Callable[[int], None]) -> None:
         """Run these tiles. ``on_tile`` hears of each, in order, once it is written and combined."""
         self._readers = [
-            Reader(self.operands[array], dtype, math.prod(span.size(self.nest.tile) for span in box))
+            Reader(
+                self.operands[array],
+                dtype,
+                math.prod(span.size(self.nest.tile) for span in box),
+                self._device,
+            )
             for array, dtype, box in self.nest.reads
         ]
         try:
@@ -74,20 +80,36 @@ class Sweep:
             yield self._finish(self._task(numbers[0], None)())
             return
         flying: collections.deque[Future[Any]] = collections.deque()
+        # Tiles in the queue keep the threads busy while totals are combined, but their totals pile up.
+        depth = 2 * threads if self._state_bytes() <= _SMALL_STATE else threads
+        ahead = _TILES_READ_AHEAD + depth
         with ThreadPoolExecutor(threads, "outsize") as pool:
-            previous: Future[list[State]] | None = None
-            for number in numbers[: _TILES_READ_AHEAD + threads]:
-                self._prefetch(number)
-            for number in numbers:
-                if len(flying) == threads:
+            try:
+                previous: Future[list[State]] | None = None
+                for number in numbers[:ahead]:
+                    self._prefetch(number)
+                for number in numbers:
+                    must_drain = self.nest.shares_panels and number % self.nest.counts[-1] == 0
+                    while len(flying) >= (1 if must_drain else depth):
+                        yield self._finish(flying.popleft().result())
+                    carried: Future[list[State]] = Future()
+                    flying.append(pool.submit(self._task(number, previous, carried)))
+                    previous = carried
+                    if number + ahead < numbers.stop:
+                        self._prefetch(number + ahead)
+                while flying:
                     yield self._finish(flying.popleft().result())
-                carried: Future[list[State]] = Future()
-                flying.append(pool.submit(self._task(number, previous, carried)))
-                previous = carried
-                if number + _TILES_READ_AHEAD + threads < numbers.stop:
-                    self._prefetch(number + _TILES_READ_AHEAD + threads)
-            while flying:
-                yield self._finish(flying.popleft().result())
+            finally:
+                for future in reversed(flying):  # the last first, so that none waits for a cancelled one
+                    future.cancel()
+
+    def _state_bytes(self) -> int:
+        carries = jax.tree.leaves(self.kernels[self.nest.position(0).sizes].carry_types)
+        return sum(like.size * like.dtype.itemsize for like in carries) + sum(
+            math.prod(span.size(self.nest.tile) for span in port.box) * port.dtype.itemsize
+            for total in self.nest.totals
+            for _, port in total
+        )
 
     def _finish(self, outcome: tuple[list[State], list[State]]) -> list[State]:
         states, self.carries = outcome
@@ -118,7 +140,7 @@ class Sweep:
 
         def work() -> tuple[list[State], list[State]]:
             try:
-                with jax.enable_x64(self.kernels.is_wide), jax.default_device(self._device):
+                with jax.enable_x64(self.kernels.is_wide), jax.default_device(self._setting):
                     stores, states, carries = self._compute(kernel, at, leases, incoming)
             except BaseException as error:
                 if carried:

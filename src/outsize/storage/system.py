@@ -24,6 +24,7 @@ _SYNC_WAIT, _SYNC_WRITE = 1, 2
 _MREMAP_MAYMOVE = 1
 _AT_FDCWD = -100
 _MOST_BARS = 64
+_WORTH_PROBING = 1024 * 1024
 
 _libc = ctypes.CDLL(None, use_errno=True)
 _long, _pointer = ctypes.c_int64, ctypes.c_void_p
@@ -133,8 +134,19 @@ def drop_pages(low: int, high: int) -> None:
     _advise(low, high, mmap.MADV_DONTNEED)
 
 
+def _is_cached(descriptor: int, offset: int, length: int) -> bool:
+    """Whether a range seems to be in the page cache, judging by three of its pages."""
+    if sys.platform != "linux" or length < _WORTH_PROBING:
+        return False
+    try:
+        probes = offset + length - 1, offset + length // 2, offset
+        return all(os.preadv(descriptor, [bytearray(1)], at, os.RWF_NOWAIT) for at in probes)
+    except (OSError, AttributeError):  # it would wait for the disk, or this system cannot tell
+        return False
+
+
 def read_ahead(descriptor: int, offset: int, length: int) -> None:
-    if sys.platform == "linux":
+    if sys.platform == "linux" and not _is_cached(descriptor, offset, length):
         # One call reads no more than the device's largest request, which may be this small.
         step = 1024 * 1024
         for first in range(0, length, step):

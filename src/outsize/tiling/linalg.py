@@ -54,7 +54,7 @@ def dot(node: Node) -> Tiling:
         lambda tile, *sides: [product(tile, sides, result.dtype)],
         combining("sum", partial, result.dtype),
         cost=MULTIPLY_ADD,
-        workspace=0.5,
+        workspace=0.125,
     )
 
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 from jax.core import ShapedArray
 
 from outsize.program.graph import Graph, Node, Value, needed
@@ -65,7 +65,11 @@ def deviations(node: Node) -> Tiling:
         whole_count = jnp.asarray(math.prod(x.shape[axis] for axis in axes), x.dtype)
         count = whole_count if inside is None else inside.sum(axes, x.dtype)
         divisor = jnp.maximum(count, 1)
-        pivot = tile.masked(x, 0, axes, 0).sum(axes) / divisor
+        if inside is None:  # the mean of a part is near enough: taking it away cancels at most five bits
+            longest = max(axes, key=x.shape.__getitem__)
+            pivot = lax.slice_in_dim(x, 0, -(-x.shape[longest] // 32), axis=longest).mean(axes)
+        else:
+            pivot = tile.masked(x, 0, axes, 0).sum(axes) / divisor
         centred = tile.masked(x - jnp.expand_dims(pivot, axes), 0, axes, 0)
         rest = centred.sum(axes) / divisor
         return [jnp.maximum(jnp.square(centred).sum(axes) - count * rest * rest, 0), pivot, rest, count]

@@ -35,15 +35,15 @@ def identify(journal: Journal, graph: Graph, inputs: Sequence[Stored], is_on_clu
     return call
 
 
-def stored_resources(saved: Record, named_budget: int | None) -> tuple[int, int]:
-    """The budget and the cores from which the planner makes the saved run's plan again."""
+def stored_resources(saved: Record, named_budget: int | None) -> tuple[int, int, int]:
+    """The budget, cores and cache from which the planner makes the saved run's plan again."""
     if named_budget is not None and named_budget < saved["budget"]:
         raise BudgetError(
             f"The saved run was planned for a budget of {saved['budget']} bytes "
             f"({format_bytes(saved['budget'])}), and keeps its plan. Give at least that, "
             f"or another resume folder to start again within {format_bytes(named_budget)}."
         )
-    return saved["budget"], saved["cores"]
+    return saved["budget"], saved["cores"], saved["cache"]
 
 
 def was_published(journal: Journal, path: Any, positions: Sequence[int]) -> bool:
