@@ -1,4 +1,4 @@
-"""Streaming beside the raw host-to-device rate, and an FP8 matmul beside bfloat16: python -m benchmarks.gpu"""
+"""Streaming beside the raw host-to-device rate, and an FP8 matmul beside bfloat16."""
 
 import argparse
 

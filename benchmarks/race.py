@@ -163,8 +163,9 @@ def race():
     rows = [[job, *(f"{value:.2f} s" for value in row.values())] for job, row in medians.items()]
     means = ["Geometric mean, relative to Outsize", *(f"{relative(medians, t, OUTSIZE):.2f}" for t in TOOLS)]
     return (
-        f"{harness.table(['Job', *TOOLS], *rows, means)}\n\nOutsize took {relative(medians, OUTSIZE, JAX):.2f} "
-        f"of `jax.jit`'s time. Its memory grew by at most {growth / MIB:.0f} MiB, the compiler's included."
+        f"{harness.table(['Job', *TOOLS], *rows, means)}\n\n"
+        f"Outsize took {relative(medians, OUTSIZE, JAX):.2f} of `jax.jit`'s time. "
+        f"Its memory grew by at most {growth / MIB:.0f} MiB, the compiler's included."
     )
 
 

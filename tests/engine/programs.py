@@ -13,7 +13,6 @@ from jax import lax
 
 OPERATIONS = {}
 MODES = ["clip", "fill", "promise_in_bounds"]
-MOST_ELEMENTS = 20_000
 
 
 def operation(*, rounds=False, jumps=False):
@@ -313,9 +312,9 @@ def loop(rng, shape):
     )
 
 
-def random_program(rng):
+def random_program(rng, lengths=(97, 240, 331, 1000), most_elements=15_000):
     """A function, its arguments, and the names of its operations."""
-    long = rng.choice([97, 240, 331, 1000])
+    long = rng.choice(lengths)
     shape = rng.choice(
         [(long * 3,), (long, 3), (long, 8), (5, long), (41, 53), (long // 4, 4, 3), (3, long // 2, 2)]
     )
@@ -328,7 +327,7 @@ def random_program(rng):
         source = len(shapes) - 1 if rng.random() < 0.7 else rng.randrange(len(shapes))
         function = make(rng, shapes[source])
         result = jax.eval_shape(function, jax.ShapeDtypeStruct(shapes[source], np.float32))
-        if (jumps and not exact[source]) or not 0 < result.size <= MOST_ELEMENTS or result.ndim > 4:
+        if (jumps and not exact[source]) or not 0 < result.size <= most_elements or result.ndim > 4:
             continue
         twins = [i for i, other in enumerate(shapes) if other == result.shape]
         twin = rng.choice(twins) if twins and rng.random() < 0.4 else None

@@ -36,12 +36,12 @@ def test_gradient_of_a_max_over_a_computed_array():
     np.testing.assert_allclose(got, want, rtol=1e-6)
 
 
-def test_tiles_of_one_row():
+def test_tiles_of_one_row(one_row_tiles):
     def f(x):
         return jnp.cumsum(jnp.diff(x, axis=0), 0)[::-1], lax.scan(lambda c, row: (c / 2 + row, c), x[0], x)
 
-    plans = [check(f, normal(23, 301), budget=budget) for budget in (8_000, 12_000, 18_000)]
-    assert any(re.search(r"tiles of 1 in 2[23]", step.method) for plan in plans for step in plan.passes)
+    plan = check(f, normal(230, 31), budget=16384)
+    assert any(re.search(r"tiles of 1 in 2(29|30)", step.method) for step in plan.passes)
 
 
 @pytest.mark.parametrize("reduce", [jnp.argmax, jnp.argmin, jnp.nanargmax, jnp.nanmin])

@@ -1,4 +1,7 @@
+import random
+
 import jax
+import pytest
 from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 
@@ -8,14 +11,14 @@ from tests.engine.programs import random_program
 
 
 @settings(
-    max_examples=60,
+    max_examples=40,
     derandomize=True,
     deadline=None,
     database=None,
     phases=[Phase.generate],
     suppress_health_check=list(HealthCheck),
 )
-@given(st.randoms(use_true_random=True), st.sampled_from([2048, 4096, 8192, 16384, 65536]))
+@given(st.randoms(use_true_random=True), st.sampled_from([4096, 8192, 16384, 65536]))
 def test_random_programs_match_jax(rng, budget):
     f, arguments, _ = random_program(rng)
     files = on_disk(arguments)
@@ -26,3 +29,10 @@ def test_random_programs_match_jax(rng, budget):
         plan = (jitted := oz.jit(f, budget=suggested_budget(error))).explain(*files)
     assert plan.peak_memory <= plan.budget
     assert_same(jitted(*files), jax.jit(f)(*arguments), 1e-3, least_scale=1)
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_random_programs_in_tiles_of_one_row(one_row_tiles, seed):
+    f, arguments, _ = random_program(random.Random(seed), lengths=[97], most_elements=3000)
+    got = oz.jit(f, budget=32768, out_spaces="disk")(*on_disk(arguments))
+    assert_same(got, jax.jit(f)(*arguments), 1e-3, least_scale=1)

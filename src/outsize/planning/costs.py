@@ -15,6 +15,8 @@ from outsize.tiling.spans import Box, Span
 # Seconds for one byte, on one core.
 READ, WRITE, DECODE, COPY = 5e-10, 1e-9, 6e-9, 1e-10
 DISPATCH = 2e-4  # seconds for one tile
+_PANEL = 4.3e-10  # a product rearranges a reused panel for each tile, which shows below about 128 rows
+_CACHE_LINE = 64
 _SEEK = 8192  # starting another run in a file costs as much as this many bytes
 
 Sizes = Sequence[int]
@@ -118,15 +120,12 @@ class Transfer(NamedTuple):
         nbytes = math.prod(repeats[loop] for loop in self.loops) * math.prod(lengths) * self.itemsize
         if self.place.chunks:
             return nbytes, nbytes * DECODE
-        run, pitch = float(self.itemsize), float(self.itemsize)
+        seek, rate = (_CACHE_LINE, COPY) if self.place.space is Space.MEMORY else (_SEEK, self.rate)
+        spanned, stride = 1.0, 1  # in elements; a gap is either crossed or jumped, whichever is cheaper
         for axis in reversed(self.place.order or range(len(lengths))):
-            run, pitch = run * lengths[axis], pitch * self.shape[axis]
-            if lengths[axis] < self.shape[axis]:
-                break
-        if self.place.space is Space.MEMORY:
-            return nbytes, nbytes * COPY * min(run + 64, pitch) / max(run, 1)
-        runs = math.prod(lengths) * self.itemsize / max(run, 1)
-        return nbytes, nbytes * self.rate * (min(run + _SEEK, pitch) / run if runs > 1 else 1)
+            spanned += (lengths[axis] - 1) * min(spanned + seek / self.itemsize, stride)
+            stride *= self.shape[axis]
+        return nbytes, nbytes * rate * max(spanned, 0) / max(math.prod(lengths), 1)
 
 
 class Model:
@@ -202,7 +201,10 @@ class Model:
 
     def temporary_bytes(self, block: Sizes, tile: Sizes) -> float:
         """An estimate of what XLA will report, taking nothing to be fused."""
-        copies = self.buffers(block) + self.states(tile) if block != tile else self.buffers(tile) / 16
+        if block == tile:
+            copies = (self.buffers(tile) - self.panels(tile)) / 16
+        else:
+            copies = self.buffers(block) + self.states(tile)
         return self.held + self.temporaries(block) + copies + 1
 
     def most_temporary_bytes(self, tile: Sizes) -> float:
@@ -241,7 +243,9 @@ class Model:
         filled = math.prod(extent / size for extent, size in zip(self.extents, tile))
         moved = sum(transfer.total(tile, self.extents)[1] for transfer in (*self.reads, *self.writes))
         traffic = COPY * (self.shared + 4 * self.states(tile) + self.buffers(tile) / 4)
-        return moved + filled * (self.work(tile) + traffic) + tiles * DISPATCH
+        work = self.work(tile)
+        repacking = max(_PANEL * self.panels(tile) - work / 3, 0)
+        return moved + filled * (work + traffic + repacking) + tiles * DISPATCH
 
     def disk_bytes(self, transfers: list[Transfer], tile: Sizes) -> int:
         return round(

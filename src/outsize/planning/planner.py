@@ -184,7 +184,7 @@ class _Planning:
         room = self.resources.budget - step.resident
         model = Model(step.body, places.__getitem__, self.resources.budget)
         search, inflation = Search(model, self.resources), 1.0
-        while tiles := search.best(room * 9 // 10, inflation) or search.best(room, inflation):
+        while tiles := search.final(room, inflation):
             step.tiles, step.memory = tiles, tiles.memory
             estimate = model.temporary_bytes(tiles.block, tiles.tile)
             if (

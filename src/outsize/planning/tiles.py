@@ -8,7 +8,7 @@ from outsize.planning.places import MIB, Resources
 from outsize.tiling.rules import Kind
 from outsize.tiling.spans import Scale, ratio
 
-_TILE_BYTES = 16 * MIB  # more gains nothing, unless it saves reading again
+_TILE_BYTES = 16 * MIB  # or twice that in a long pass; more gains nothing, unless it saves reading again
 _ARRAYS_IN_CACHE = 4  # so many of a block's largest array fit in a core's cache
 _LONGEST_TILE = 0.25  # seconds; Ctrl-C waits for the tiles in flight
 _ALIGNMENT = 64
@@ -133,6 +133,14 @@ class Search:
             self._smallest[inflation] = tiles
         return self._smallest[inflation]
 
+    def final(self, room: int, inflation: float) -> Tiles | None:
+        """The best tiles that leave a tenth of ``room`` spare, unless that tenth pays."""
+        modest = self.best(room * 9 // 10, inflation)
+        if modest and not self.model.panels:
+            return modest
+        ample = self.best(room, inflation)
+        return ample if ample and (not modest or self._pays(ample, modest)) else modest
+
     def best(self, room: int, inflation: float = 1) -> Tiles | None:
         """The fastest tiles that fit in ``room``, with temporaries ``inflation`` times their estimate."""
         best, workers = None, self.cores
@@ -172,7 +180,8 @@ class Search:
             if larger <= size or (growth > 2 and len(tiles.tile) > 1):
                 continue
             option = self.at((*tiles.tile[:loop], larger, *tiles.tile[loop + 1 :]), workers, inflation)
-            is_large = self.model.buffers(option.tile) > _TILE_BYTES * 1.1
+            are_many = math.prod(self.model.counts(option.tile)) >= 8 * self.cores
+            is_large = self.model.buffers(option.tile) > _TILE_BYTES * (2.2 if are_many else 1.1)
             is_large |= self.cache > 0 and self.model.work(option.tile) > _LONGEST_TILE
             if option.memory <= room and (not is_large or (growth <= 2 and self._pays(option, tiles))):
                 options.append(option)
