@@ -58,6 +58,10 @@ def test_a_maximum_keeps_a_nan():
     assert_same(got, (x.max(0), x.min()))
 
 
+def test_an_approximate_top_k_is_exact():
+    check(lambda x: (lax.approx_max_k(x, 5, 0), lax.approx_min_k(x.T, 3)), normal(5000, 2), budget=16384)
+
+
 def test_long_sums_lose_nothing():
     x = normal(2_000_000) / 2 + np.float32(287)
     total, variance, running = oz.jit(lambda x: (x.sum(), x.var(), x.cumsum()[-1]), budget="256KiB")(

@@ -90,6 +90,22 @@ def top_k(node: Node) -> Tiling:
     return tiling
 
 
+@expansion("approx_top_k")
+def exact_top_k(node: Node, scope: Scope) -> Callable[..., Any] | None:
+    """An exact `top_k`, if its operand is large."""
+    operand, k = node.inputs[0], node.params["k"]
+    axis = node.params["reduction_dimension"] % operand.ndim
+    if not scope.is_large(operand.nbytes) or node.outputs[0].shape[axis] != k:
+        return None
+
+    def select(x: Array) -> list[Array]:
+        sign = 1 if node.params["is_max_k"] else -1
+        values, indices = lax.top_k(sign * x, k, axis=axis)
+        return [sign * values, indices.astype(node.outputs[1].dtype)]
+
+    return select
+
+
 @expansion("top_k")
 def top_k_by_sorting(node: Node, scope: Scope) -> Callable[..., Any] | None:
     k, axis = node.params["k"], node.params["axis"]

@@ -1,0 +1,27 @@
+site_name: Outsize
+nav:
+  - First steps: index.md
+  - Budgets and plans: budgets-and-plans.md
+  - Files: files.md
+  - Plain JAX on disk arrays: disk-arrays.md
+  - Low precision: low-precision.md
+  - Dynamic sizes: dynamic-sizes.md
+  - Named axes: named-axes.md
+  - Clusters and GPUs: clusters-and-gpus.md
+  - Extending: extending.md
+  - Primitives: primitives.md
+  - Performance: performance.md
+  - Architecture: architecture.md
+  - API reference: reference.md
+theme: readthedocs
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          options:
+            force_inspection: true  # some public names are wrappers, whose docstrings are set at import
+            docstring_options:
+              warnings: false
+            show_root_heading: true
+            show_source: false

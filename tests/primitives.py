@@ -1,0 +1,70 @@
+"""The manual's table of primitives, made from the registry. Run this module to write the page."""
+
+import inspect
+from collections import defaultdict
+from pathlib import Path
+
+import outsize  # noqa: F401  Registers the rules.
+from outsize.program.compat import CALL_BODIES
+from outsize.tiling.rules import EXPANSIONS, RULES
+
+PAGE = Path(__file__).parents[1] / "docs" / "primitives.md"
+DRIVEN = {
+    "Inlined.": CALL_BODIES,
+    "Driven from Python if its operands are large, with each body planned once.": ["cond", "while"],
+}
+WHOLE = {
+    "Collectives": "all_gather all_to_all axis_index pmax pmin ppermute psum ragged_all_to_all shard_map",
+    "Callbacks and foreign code": "debug_callback debug_print ffi_call io_callback pure_callback",
+    "Random numbers that are no function of position": "random_poisson rng_bit_generator rng_uniform",
+    "Mutable arrays and tokens": "after_all create_token dce_sink empty2 get swap",
+    "Others": "cholesky_update custom_lin ragged_dot_general select_and_scatter",
+}
+INTRODUCTION = """# Primitives
+
+How each JAX primitive is cut into tiles. JAX expands `grad`, `jvp` and `vmap` into these same primitives.
+
+| An axis that is | Means |
+|---|---|
+| Parallel | Tiles are independent. |
+| Windowed | A tile of the result needs a range of the operand. |
+| Reduced | Tiles give partial results, which are combined. |
+| Carried | Tiles run in order, and hand on a state. |
+| Whole | It is never cut. |
+
+## Tiled
+"""
+LEFT_WHOLE = """## Left whole
+
+These, and any primitive that is not on this page, run if they fit in the budget. Otherwise the call is an
+`UnsupportedError` that gives the source line and a budget that would do. A primitive of your own can have a
+[tiling rule](extending.md#tiling-rules).
+"""
+
+
+def tiled():
+    """The names of primitives by how they tile. Outsize's own have no docstring."""
+    described = defaultdict(list)
+    for registry in (EXPANSIONS, RULES):
+        for name, function in registry.items():
+            if function.__doc__ and function.__module__ != "outsize.tiling.custom":
+                described[name].append(inspect.getdoc(function).splitlines()[0])
+    groups = defaultdict(list, {how: list(names) for how, names in DRIVEN.items()})
+    for name, sentences in described.items():
+        groups[" ".join(reversed(sentences))].append(name)
+    return groups
+
+
+def _listed(names):
+    return ", ".join(f"`{name}`" for name in sorted(names))
+
+
+def page():
+    rows = sorted(f"| {_listed(names)} | {how} |" for how, names in tiled().items())
+    whole = [f"| {kind} | {_listed(names.split())} |" for kind, names in WHOLE.items()]
+    first, second = ["| Primitives | How |", "|---|---|"], ["| Kind | Primitives |", "|---|---|"]
+    return "\n".join([INTRODUCTION, *first, *rows, "", LEFT_WHOLE, *second, *whole, ""])
+
+
+if __name__ == "__main__":
+    PAGE.write_text(page())

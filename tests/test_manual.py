@@ -1,0 +1,57 @@
+"""The manual and the docstrings say what the code does."""
+
+import doctest
+import inspect
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import jax
+import jax.extend.core.primitives
+import pytest
+from jax.extend.core import Primitive
+
+import outsize as oz
+from tests import primitives
+
+ROOT = Path(__file__).parents[1]
+BLOCK = re.compile(r"^```python\n(.*?)^```", re.DOTALL | re.MULTILINE)  # a ```py block is not run
+PAGES = [
+    page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] if BLOCK.search(page.read_text())
+]
+PUBLIC = {name: getattr(module, name) for module in (oz, oz.extend) for name in module.__all__}
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_examples_of_a_page_run(page, tmp_path):
+    (tmp_path / "page.py").write_text("\n".join(BLOCK.findall(page.read_text())))
+    done = subprocess.run([sys.executable, "page.py"], cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+
+
+@pytest.mark.parametrize("name", [name for name, value in PUBLIC.items() if callable(value)])
+def test_the_examples_of_a_docstring_run(name, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    value, runner = PUBLIC[name], doctest.DocTestRunner()
+    assert value.__doc__
+    try:
+        for example in doctest.DocTestFinder().find(value, name, module=inspect.getmodule(value)):
+            runner.run(example)
+    finally:
+        oz.set_memory_budget(None)
+    assert not runner.failures and (runner.tries or inspect.isclass(value))
+
+
+def test_the_table_of_primitives_is_current():
+    assert primitives.PAGE.read_text() == primitives.page(), "Run python -m tests.primitives"
+
+
+def test_every_primitive_of_jax_is_tiled_or_knowingly_whole():
+    modules = jax.extend.core.primitives, jax.lax, jax.lax.linalg, jax.random
+    names = {
+        value.name for module in modules for value in vars(module).values() if isinstance(value, Primitive)
+    }
+    known = {name for group in primitives.tiled().values() for name in group}
+    known.update(" ".join(primitives.WHOLE.values()).split())
+    assert len(names) > 100 and sorted(names - known) == []
