@@ -1,10 +1,8 @@
-import os
-
 import jax
 import pytest
 
 # The tests compile thousands of tiny kernels. This skips LLVM's optimiser, and none of XLA's own passes.
-os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0 " + os.environ.get("XLA_FLAGS", "")
+jax.config.update("jax_disable_most_optimizations", True)
 
 # Meshes and the device path are tested on simulated devices.
 jax.config.update("jax_num_cpu_devices", 4)

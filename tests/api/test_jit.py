@@ -193,7 +193,8 @@ def test_progress_shows_only_when_asked_or_watched(progress, capsys):
 
 def test_truncation_during_a_pass_is_an_error_and_no_crash(tmp_path):
     script = """
-import os, threading, jax.numpy as jnp, numpy as np, outsize as oz
+import gc, os, threading, jax.numpy as jnp, numpy as np, outsize as oz
+gc.disable()
 f = oz.jit(lambda x: jnp.sin(jnp.sin(jnp.sin(x))).sum(), budget="16MiB")
 for delay in (0.01, 0.02, 0.03, 0.05, 0.08):
     np.save("x.npy", np.ones(2**23, np.float32))
@@ -205,6 +206,7 @@ for delay in (0.01, 0.02, 0.03, 0.05, 0.08):
     except oz.StorageError as error:
         print("x.npy" in str(error))
     timer.join()
+    os.close(os.open("x.npy", os.O_WRONLY | os.O_NONBLOCK))  # fails while a tile's lease is left behind
 """
     done = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True)
     assert (done.returncode, done.stdout.split()) == (0, ["True"] * 5)

@@ -312,7 +312,7 @@ def loop(rng, shape):
     )
 
 
-def random_program(rng, lengths=(97, 240, 331, 1000), most_elements=15_000):
+def random_program(rng, lengths=(97, 240, 331, 1000), most_elements=20_000):
     """A function, its arguments, and the names of its operations."""
     long = rng.choice(lengths)
     shape = rng.choice(

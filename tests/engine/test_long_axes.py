@@ -11,6 +11,13 @@ import outsize as oz
 LENGTH, MARK = 2**31 + 2**20, 2**31 + 12345
 
 
+@pytest.fixture(scope="module", autouse=True)
+def optimised_kernels():
+    jax.config.update("jax_disable_most_optimizations", False)
+    yield
+    jax.config.update("jax_disable_most_optimizations", True)
+
+
 @pytest.fixture(scope="module")
 def path(tmp_path_factory):
     path = tmp_path_factory.mktemp("sparse") / "long.npy"

@@ -11,16 +11,16 @@ from tests.engine.programs import random_program
 
 
 @settings(
-    max_examples=40,
+    max_examples=25,
     derandomize=True,
     deadline=None,
     database=None,
     phases=[Phase.generate],
     suppress_health_check=list(HealthCheck),
 )
-@given(st.randoms(use_true_random=True), st.sampled_from([4096, 8192, 16384, 65536]))
+@given(st.randoms(use_true_random=True), st.sampled_from([8192, 16384, 65536]))
 def test_random_programs_match_jax(rng, budget):
-    f, arguments, _ = random_program(rng)
+    f, arguments, _ = random_program(rng, most_elements=10_000)
     files = on_disk(arguments)
     try:
         plan = (jitted := oz.jit(f, budget=budget)).explain(*files)

@@ -50,7 +50,7 @@ def test_an_output_appears_only_when_whole(name, x, tmp_path, interrupter):
     resumable = oz.jit(programs.standardise, budget="4MiB", out_spaces=spaces, resume=tmp_path / "state")
     np.save(tmp_path / "long.npy", data(200_001))
     x, attempts = oz.open(tmp_path / "long.npy"), 0
-    while interrupter.attempt(12, resumable, x) is None:
+    while interrupter.attempt(6, resumable, x) is None:
         attempts += 1
         assert sorted(os.listdir(tmp_path)) == ["long.npy", "state", "x.npy"]
     assert attempts > 1
@@ -103,7 +103,7 @@ def test_the_stored_plan_outranks_another_default_budget_and_core_count(
 
 def test_64_bit_state_is_kept_whole(tmp_path, interrupter):
     with jax.enable_x64(True):
-        numbers = np.arange(20_000) + 2**40
+        numbers = np.arange(80_000) + 2**40
         resumable = oz.jit(lambda x: x.sum(), budget=BUDGET, resume=tmp_path)
         assert interrupter.attempt(3, resumable, oz.DiskArray.from_numpy(numbers)) is None
         assert int(resumable(oz.DiskArray.from_numpy(numbers))) == numbers.sum()

@@ -117,8 +117,8 @@ class Search:
         model, block = self.model, self.block(tile)
         memory = model.memory(tile, block, workers, inflation * model.temporary_bytes(block, tuple(tile)))
         count = math.prod(model.counts(tile))
-        # XLA spreads part of one kernel over the cores, so idle workers are not lost altogether.
-        idle = (self.cores / min(workers, count)) ** 0.4
+        # On a CPU, XLA spreads part of one kernel over the cores, so idle workers are not lost altogether.
+        idle = (self.cores / min(workers, count)) ** (0.4 if self.cache else 1)
         seconds = model.seconds(tile) * idle
         return Tiles(tuple(tile), block, min(workers, count), memory, seconds, model.shares_panels(tile))
 

@@ -40,6 +40,7 @@ class Reader:
         self._source = stored if isinstance(stored, Source) else None
         self._spare: list[np.ndarray] = []  # buffers whose kernels have finished
         self._latest: Lease | None = None
+        self.loans: dict[Lease, Loan] = {}
 
     @property
     def source(self) -> Source:
@@ -48,7 +49,8 @@ class Reader:
 
     def lease(self, start: Index, size: Index) -> "Lease":
         if self._latest is None or (self._latest.start, self._latest.size) != (start, size):
-            self.close()
+            if self._latest:
+                self._latest.release()
             self._latest = Lease(self, start, size)
         self._latest.retain()
         return self._latest
@@ -72,9 +74,10 @@ class Reader:
         self._spare.append(buffer)
 
     def close(self) -> None:
-        if self._latest:
-            self._latest.release()
-            self._latest = None
+        """End every loan, those of failed and cancelled tiles too, since a loan keeps writers waiting."""
+        self._latest = None
+        while self.loans:
+            self.loans.popitem()[1].release()
 
 
 class Lease:
@@ -85,7 +88,6 @@ class Lease:
         self._users, self._lock = 1, threading.Lock()
         self._loading = threading.Lock()
         self._array: Any = None
-        self._loan: Loan | None = None
         self._buffer: np.ndarray | None = None
 
     def retain(self) -> None:
@@ -97,11 +99,11 @@ class Lease:
             self._users -= 1
             if self._users:
                 return
-        if self._loan:
-            self._loan.release()
+        if loan := self.reader.loans.pop(self, None):
+            loan.release()
         if self._buffer is not None:
             self.reader.recycle(self._buffer)
-        self._array = self._loan = self._buffer = None
+        self._array = self._buffer = None
 
     def array(self) -> Any:
         with self._loading:
@@ -120,9 +122,10 @@ class Lease:
             if not devices.is_in_host_memory(array):
                 return devices.part(array, first, size)
         if is_inside and all(size) and reader.source.dtype == host_dtype(reader.dtype):
-            self._loan = reader.source.lend(first, size)
-            if self._loan:
-                return reader.for_kernels(self._loan.array)
+            loan = reader.source.lend(first, size)
+            if loan:
+                reader.loans[self] = loan
+                return reader.for_kernels(loan.array)
         self._buffer = reader.buffer()
         block = np.ndarray(size, self._buffer.dtype, self._buffer.view(np.uint8))
         if not is_inside:

@@ -1,5 +1,6 @@
 """Arrays that lie uncompressed in a file, whatever format its header is in."""
 
+import contextlib
 import math
 import os
 from collections.abc import Hashable, Iterator
@@ -99,12 +100,15 @@ class RawSource(Source):
         nbytes = boxes.count_bytes(size, self.dtype)
         if system.WriterBar.is_scarce():
             return None
-        with self.file.opened() as descriptor:
-            bar = system.WriterBar(descriptor)
-            memory = None if bar.is_too_late else system.map_bytes(descriptor, extents[0].offset, nbytes)
-            if memory is None:
-                return None
-            system.load_pages(*byte_bounds(memory))
+        with contextlib.ExitStack() as unless_lent:
+            with self.file.opened() as descriptor:
+                bar = system.WriterBar(descriptor)
+                unless_lent.callback(bar.lift)
+                memory = None if bar.is_too_late else system.map_bytes(descriptor, extents[0].offset, nbytes)
+                if memory is None:
+                    return None
+                system.load_pages(*byte_bounds(memory))
+            unless_lent.pop_all()
         return MappedLoan(memory.view(self.dtype).reshape(size), bar)
 
     def take(self, rows: np.ndarray, start: Index, out: np.ndarray) -> None:

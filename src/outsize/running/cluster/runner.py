@@ -211,13 +211,13 @@ class ClusterRunner(Runner):
         return self._flying[-1]
 
     def _await(self, future: Any, step: Step | None, amount: int) -> Outcome:
-        from distributed import KilledWorker, wait
+        from distributed import KilledWorker
 
         done: dict[str, int] = {}
         shown = 0.0
         while not future.done():
             with contextlib.suppress(TimeoutError, CancelledError):
-                wait(future, _POLL)
+                future.exception(_POLL)  # `distributed.wait` would need the default client
             if step and amount and self.progress.is_on and not future.done():
                 answers = self._workers.ask(tasks.work_done, self._ticket)
                 done |= {address: count for address, count in answers.items() if isinstance(count, int)}
