@@ -88,6 +88,8 @@ def test_info(tmp_path, capsys):
         ([0.5], "int32", False),
         ([-1], "uint64", False),
         ([2**40], "int32", False),
+        (np.float32([2**31]), "int32", False),
+        ([2.0**63], "int64", False),
     ],
 )
 def test_convert_rounds_floats_but_spoils_nothing(values, dtype, holds, tmp_path, capsys):

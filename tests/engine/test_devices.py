@@ -61,6 +61,7 @@ def test_a_host_result_may_be_larger_than_the_device(accelerator):
     got = oz.jit(f, budget="4MiB", device_budget="256KiB", out_spaces="host")(X)
     assert all(isinstance(array, np.ndarray) for array in got)
     assert_same(got, f(X))
+    assert oz.jit(f, budget="4MiB", device_budget="256KiB", out_spaces="host").explain(X).bytes_written == 0
     with pytest.raises(oz.BudgetError, match="keeps on the host"):
         oz.jit(f, budget="1MiB", device_budget="256KiB", out_spaces="host")(X)
     with pytest.raises(oz.BudgetError, match="device_budget"):
@@ -78,3 +79,14 @@ def test_arrays_on_other_devices_and_on_several():
     rows = NamedSharding(Mesh(np.array(jax.devices()), ["rows"]), PartitionSpec("rows"))
     w, x = jax.device_put(W, jax.devices()[2]), jax.device_put(X[1:], rows)
     assert_same(oz.jit(gradient, budget="256KiB")(w, x), gradient(W, X[1:]))
+
+
+def test_many_small_host_results_may_exceed_the_device(accelerator):
+    arrays = list(X[1:].reshape(100, -1))
+    double = oz.jit(lambda xs: [2 * x for x in xs], budget="1GiB", device_budget="256KiB", out_spaces="host")
+    assert_same(double(arrays), [2 * x for x in arrays])
+
+
+def test_an_array_on_a_device_is_known_by_its_contents():
+    first, same, other = (devices.DeviceSource(jnp.asarray(x)).identity() for x in (X, X.copy(), X + 1))
+    assert first == same != other

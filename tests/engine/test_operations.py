@@ -58,6 +58,20 @@ def test_a_maximum_keeps_a_nan():
     assert_same(got, (x.max(0), x.min()))
 
 
+def test_periodic_steps_and_a_diagonal():
+    def f(u):
+        u = lax.fori_loop(0, 3, lambda _, u: sum(jnp.roll(u, s, a) for s in (1, -2) for a in (0, 1)) / 4, u)
+        return u, jnp.diagonal(u, 3)
+
+    check(f, normal(201, 150), budget=65536)
+
+
+@pytest.mark.parametrize("is_partitionable", [True, False])
+def test_kernels_follow_the_setting_of_the_generator(is_partitionable):
+    with jax.threefry_partitionable(is_partitionable):
+        check(lambda x: x * jax.random.uniform(jax.random.key(0)), normal(9000), budget=16384)
+
+
 def test_an_approximate_top_k_is_exact():
     check(lambda x: (lax.approx_max_k(x, 5, 0), lax.approx_min_k(x.T, 3)), normal(5000, 2), budget=16384)
 

@@ -115,3 +115,17 @@ def test_a_plan_prints_its_passes_with_source_lines():
     text = str(plan(logistic, X, Y))
     assert "1 pass: 7.49 GiB read" in text
     assert f"test_plans.py:{logistic.__code__.co_firstlineno + 1}" in text
+
+
+def test_periodic_steps_do_not_multiply_the_reads():
+    def diffuse(u):
+        for _ in range(8):
+            u = u + 0.1 * (sum(jnp.roll(u, shift, axis) for shift in (1, -1) for axis in (0, 1)) - 4 * u)
+        return u
+
+    assert plan(diffuse, array(8192, 8192), budget=2**26).bytes_read < 8 * 1.5 * 4 * 8192**2
+
+
+def test_the_diagonal_of_a_product_stores_nothing_large():
+    made = plan(lambda x: jnp.diag(x @ x.T), array(50_000, 8), budget=2**26)
+    assert made.bytes_written < 10**7

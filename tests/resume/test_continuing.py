@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import outsize as oz
-from outsize.disk import execution, settings
+from outsize.disk import means, settings
 from tests.resume import programs
 from tests.resume.programs import BUDGET, assert_close, bits, data
 
@@ -92,7 +92,7 @@ def test_the_stored_plan_outranks_another_default_budget_and_core_count(
 
     with pytest.raises(oz.BudgetError, match="planned for a budget of 65536 bytes"):
         oz.jit(f, budget="32KiB", resume=tmp_path / "state")(x)
-    monkeypatch.setattr(execution, "_cores", lambda: 7)
+    monkeypatch.setattr(means, "_cores", lambda: 7)
     monkeypatch.setattr(settings, "_default_budget", lambda: 20_000)
     second = oz.jit(lambda x: f(x), resume=tmp_path / "state")
     assert str(second.explain(x)) == plan

@@ -14,7 +14,7 @@ import numpy as np
 from outsize.api import demo, files
 from outsize.api.jit import jit
 from outsize.disk import settings
-from outsize.disk.execution import Options
+from outsize.disk.means import Options
 from outsize.errors import OutsizeError, StorageError, format_bytes
 from outsize.storage import Source, open_source, trees
 from outsize.storage.boxes import is_numeric
@@ -123,7 +123,11 @@ def _is_spoiled(x: Any, dtype: np.dtype) -> Any:
         return jnp.any(
             (jnp.isfinite(x) & ~jnp.isfinite(cast)) | (jnp.isnan(x) != jnp.isnan(cast)) | drops_part
         )
-    return jnp.any((cast.astype(x.dtype) != x) | ((cast < 0) != (x.real < 0)))
+    is_changed = (cast.astype(x.dtype) != x) | ((cast < 0) != (x.real < 0))
+    if jnp.issubdtype(x.dtype, jnp.inexact) and jnp.issubdtype(dtype, jnp.integer):
+        # One past the largest integer is clipped to it, and rounds back to itself.
+        is_changed |= x.real.astype(np.float64) >= float(jnp.iinfo(dtype).max + 1)
+    return jnp.any(is_changed)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

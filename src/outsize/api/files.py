@@ -11,7 +11,8 @@ from outsize.api import wrapped
 from outsize.bounded import BoundedArray
 from outsize.disk import settings
 from outsize.disk.array import DiskArray
-from outsize.disk.execution import Executable, Options
+from outsize.disk.execution import Executable
+from outsize.disk.means import Options
 from outsize.disk.results import Destination
 from outsize.errors import StorageError
 from outsize.program.tracing import trace

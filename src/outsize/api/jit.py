@@ -13,8 +13,9 @@ from jax.extend.core import jaxpr_as_fun
 from outsize.api import wrapped
 from outsize.disk import settings
 from outsize.disk.array import DiskArray
-from outsize.disk.execution import Executable, Options
+from outsize.disk.execution import Executable
 from outsize.disk.lazy import absorb
+from outsize.disk.means import Options
 from outsize.disk.mode import is_staging
 from outsize.disk.settings import Size, parse_size
 from outsize.planning.plan import Plan

@@ -12,7 +12,8 @@ from jax import lax
 from outsize.bounded import BoundedArray
 from outsize.disk import results, settings
 from outsize.disk.array import DiskArray
-from outsize.disk.execution import Executable, Options
+from outsize.disk.execution import Executable
+from outsize.disk.means import Options
 from outsize.disk.results import Destination, Spaces
 from outsize.errors import StorageError, UnsupportedError
 from outsize.program.tracing import Program, trace

@@ -1,11 +1,7 @@
 """Planning and running a traced program on arrays of any kind."""
 
 import contextlib
-import dataclasses
-import functools
-import os
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import jax
@@ -13,38 +9,24 @@ import numpy as np
 
 from outsize.disk import results
 from outsize.disk.array import DiskArray
+from outsize.disk.means import Means, Options, means_of
 from outsize.disk.results import Destination, Files, Spaces
-from outsize.errors import BudgetError, UnsupportedError, format_bytes
-from outsize.planning.places import IN_MEMORY, ON_DISK, Place, Resources, Space
+from outsize.errors import BudgetError, UnsupportedError
+from outsize.planning.places import IN_MEMORY, ON_DISK, Place, Space
 from outsize.planning.plan import Plan
 from outsize.planning.planner import plan
 from outsize.program.graph import Graph, Value, flatten
-from outsize.running import arrays, devices, kernels, memory
+from outsize.running import arrays, devices
 from outsize.running.cluster.runner import ClusterRunner
 from outsize.running.cluster.splitting import explained
 from outsize.running.cluster.workers import Workers
 from outsize.running.resuming import matching
-from outsize.running.resuming.journal import Journal, Record, read_record
+from outsize.running.resuming.journal import Journal, read_record
 from outsize.running.resuming.runner import ResumingRunner
 from outsize.running.runner import Runner, as_stored
-from outsize.storage import MemorySource, Scratch, Sink, Source
+from outsize.storage import MemorySource, Sink, Source
 
 _MOST_PLANS = 32
-_cores, _cache_bytes = functools.cache(memory.cores), functools.cache(memory.cache_bytes)
-_ACCELERATOR_THREADS = range(3, 9)  # enough to read, copy and compute at once
-
-
-@dataclass(frozen=True)
-class Options:
-    """How one call runs."""
-
-    budget: int
-    scratch: Scratch
-    progress: bool | None = None
-    resume: str | os.PathLike[str] | None = None  # the folder that keeps the state of the run
-    cluster: Any = None  # a `dask.distributed.Client`
-    budget_is_default: bool = False  # the user named no budget
-    device_budget: int | None = None  # if the user named one
 
 
 class Executable:
@@ -72,9 +54,8 @@ class Executable:
         """The plan for arguments, which may be ``ShapeDtypeStruct``s that stand for files."""
         workers = None if options.cluster is None else Workers(options.cluster)
         saved = None if options.resume is None else read_record(options.resume)
-        options, spaces = self._on_both_sides(options, spaces)
-        resources = _resources(options, workers, saved)
-        chosen = self._plan(arguments, self._operands(arguments), spaces, {}, resources, workers, options)
+        means = means_of(options, spaces, self.graph.outputs, workers, saved)
+        chosen = self._plan(arguments, self._operands(arguments), {}, means)
         return explained(chosen, len(workers.known), workers.threads) if workers else chosen
 
     def __call__(self, arguments: Sequence[Any], spaces: Spaces, options: Options) -> list[Any]:
@@ -84,15 +65,15 @@ class Executable:
         with resuming as journal, jax.core.eval_context(), Files() as files:
             operands = self._operands(arguments)
             header = matching.identify(journal, self.graph, operands, bool(workers)) if journal else {}
-            options, spaces = self._on_both_sides(options, spaces)
-            resources = _resources(options, workers, journal.saved if journal else None)
+            means = means_of(options, spaces, self.graph.outputs, workers, journal.saved if journal else None)
+            resources, spaces, _ = means
             extras: dict[str, Any] = {"workers": workers} if workers else {}
             if journal:
                 header |= {"budget": resources.budget, "cores": resources.cores, "cache": resources.cache}
                 extras |= {"journal": journal, "header": header}
                 _reclaim_published(journal, spaces)
             sinks = files.open(spaces, self.graph.outputs)
-            chosen = self._plan(arguments, operands, spaces, sinks, resources, workers, options)
+            chosen = self._plan(arguments, operands, sinks, means)
             runner = _RUNNERS[bool(workers), bool(journal)]
             given = runner(chosen, options.scratch, options.progress, **extras)(operands, sinks)
             published = files.publish()
@@ -102,33 +83,6 @@ class Executable:
                 else _presented(published.get(i, stored), value, chosen.places[value], space)
                 for i, (stored, value, space) in enumerate(zip(given, chosen.graph.outputs, spaces))
             ]
-
-    def _on_both_sides(self, options: Options, spaces: Spaces) -> tuple[Options, Spaces]:
-        """With a device that has its own memory, a budget that holds on both sides.
-
-        Whatever a plan counts may be on the host and on the device at once. Only large results for the
-        host are never on the device whole, so they come out of the host's budget beforehand.
-        """
-        default = None if options.cluster else devices.default_budget(devices.current())
-        device_budget = options.device_budget or default
-        if device_budget is None:
-            return options, spaces
-        values = self.graph.outputs
-        spaces = [
-            results.HOST_ALONE
-            if space == "host" and value.nbytes > device_budget // 16 and isinstance(value.dtype, np.dtype)
-            else space
-            for space, value in zip(spaces, values)
-        ]
-        kept = sum(value.nbytes for space, value in zip(spaces, values) if space == results.HOST_ALONE)
-        if kept >= options.budget:
-            raise BudgetError(
-                f"The results that out_spaces keeps on the host take {format_bytes(kept)}, and the budget is "
-                f'{format_bytes(options.budget)}. Send them to "disk", or raise the budget.'
-            )
-        budget = min(options.budget - kept, device_budget)
-        is_default = options.budget_is_default and options.device_budget is None
-        return dataclasses.replace(options, budget=budget, budget_is_default=is_default), spaces
 
     def _operands(self, arguments: Sequence[Any]) -> list[Any]:
         def operand(argument: Any, value: Value) -> Any:
@@ -143,15 +97,9 @@ class Executable:
         ]
 
     def _plan(
-        self,
-        arguments: Sequence[Any],
-        operands: list[Any],
-        spaces: Spaces,
-        sinks: dict[int, Sink],
-        resources: Resources,
-        workers: Workers | None,
-        options: Options,
+        self, arguments: Sequence[Any], operands: list[Any], sinks: dict[int, Sink], means: Means
     ) -> Plan:
+        resources, spaces, caveat = means
         disk_shapes = frozenset(
             value.shape
             for argument, value in zip([*arguments, *self.closed_over], self.graph.inputs)
@@ -160,7 +108,7 @@ class Executable:
         )
         inputs = tuple(map(_place, operands))
         outputs = tuple(results.places(self.graph.outputs, spaces, sinks, disk_shapes, resources.budget))
-        key = inputs, outputs, resources
+        key = inputs, outputs, resources, devices.current()
         if key not in self._plans:
             if len(self._plans) >= _MOST_PLANS:
                 self._plans.clear()
@@ -168,14 +116,7 @@ class Executable:
                 with jax.core.eval_context():
                     self._plans[key] = plan(self.graph, inputs, outputs, resources)
             except (BudgetError, UnsupportedError) as error:
-                if options.device_budget or devices.is_accelerator(devices.current()):
-                    raise type(error)(f"{error} That holds for both budget and device_budget.") from None
-                if not workers or workers.most_threads == 1:
-                    raise
-                raise type(error)(
-                    f"{error} These sizes are for each of a worker's {workers.most_threads} threads, "
-                    "which share its budget equally."
-                ) from None
+                raise type(error)(f"{error} {caveat}".strip()) from None
         return self._plans[key]
 
 
@@ -190,18 +131,6 @@ _RUNNERS: dict[tuple[bool, bool], type[Runner]] = {
     (True, False): ClusterRunner,
     (True, True): _ResumingClusterRunner,
 }
-
-
-def _resources(options: Options, workers: Workers | None, saved: Record | None) -> Resources:
-    """What to plan for. On a cluster that is one thread, so that no tile depends on how many there are."""
-    named = None if options.budget_is_default else options.budget
-    budget, cores = (workers.share(named), 1) if workers else (options.budget, _cores())
-    cache = _cache_bytes()
-    if not workers and devices.is_accelerator(devices.current()):
-        cores, cache = min(max(cores, _ACCELERATOR_THREADS[0]), _ACCELERATOR_THREADS[-1]), 0
-    if saved:
-        budget, cores, cache = matching.stored_resources(saved, named and budget)
-    return Resources(budget, cores, cache, kernels.measure)
 
 
 def _reclaim_published(journal: Journal, spaces: Spaces) -> None:

@@ -13,7 +13,8 @@ from jax.extend.core import Primitive, jaxpr_as_fun
 from outsize.disk import settings
 from outsize.disk.array import DiskArray
 from outsize.disk.contents import Contents
-from outsize.disk.execution import Executable, Options
+from outsize.disk.execution import Executable
+from outsize.disk.means import Options
 from outsize.disk.results import Spaces
 from outsize.disk.traits import Traits, bind, is_for_disk
 from outsize.planning import regions

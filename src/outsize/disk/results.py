@@ -111,7 +111,7 @@ def places(
                 place_of(sinks[i].layout, Space.GIVEN) if sinks else ON_DISK._replace(space=Space.GIVEN)
             )
         elif space == HOST_ALONE:
-            chosen.append(Place(Space.GIVEN))
+            chosen.append(Place(Space.GIVEN, is_on_host=True))
         elif space is not None:
             chosen.append(ON_DISK if space == "disk" else IN_MEMORY)
         else:

@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import NamedTuple
 
-from outsize.planning.anchors import find_anchors
+from outsize.planning.anchors import find_anchors, find_barriers
 from outsize.planning.costs import COPY, DECODE, DISPATCH, READ, WRITE, Body, Total
 from outsize.planning.places import ON_DISK, Place, Resources, Space
 from outsize.planning.pulling import Piece, Puller, Region
@@ -38,6 +38,7 @@ class Agenda:
         resources: Resources,
         is_driven: Callable[[Node], bool],
         recomputed: set[Node],
+        whole: bool,
     ) -> None:
         self.places, self.resources, self.outputs = (
             places,
@@ -50,7 +51,9 @@ class Agenda:
         self.procedures = {n for n in graph.nodes if n.primitive in VIEWS | ROUTINES or is_driven(n)}
         copies = {node for node in graph.nodes if node.primitive is store_p}
         givers = {value.node for value in self.outputs if value.node}
-        self.anchors = find_anchors(graph, self.tiling, self.procedures | copies | givers, recomputed)
+        self._barriers = set() if whole else find_barriers(graph, self.tiling, resources.small) - recomputed
+        forced = self.procedures | self._barriers | copies | givers
+        self.anchors = find_anchors(graph, self.tiling, forced, recomputed)
         self.puller = Puller(self.tiling, self.anchors, self.place, resources.small)
         self.outlines: dict[Node, Outline] = {}
         self.users: dict[Value, set[Node]] = defaultdict(set)
@@ -135,7 +138,7 @@ class Agenda:
 
     def is_barrier(self, node: Node) -> bool:
         """Whether a node's users must wait for a later step."""
-        return node.primitive is store_p or node in self.procedures
+        return node.primitive is store_p or node in self.procedures or node in self._barriers
 
     def body(self, cells: Mapping[Node, Cell]) -> Body:
         """The loop nest that computes these anchors at these cells, and gives what others need of them."""

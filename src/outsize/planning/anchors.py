@@ -12,6 +12,7 @@ from outsize.tiling.rules import Kind, Tiling
 
 _LONGEST_RECOMPUTED_SUM = 256
 _LARGEST_CONE = 200
+_MOST_BOXES = 4
 
 
 def find_anchors(
@@ -50,6 +51,33 @@ def find_anchors(
         else:
             cones[node] = cone, reads
     return anchors
+
+
+def find_barriers(graph: Graph, tiling: Callable[[Node], Tiling], small: int) -> set[Node]:
+    """The nodes whose users must read them from storage.
+
+    A roll needs its operand in two distant boxes, so a tile after many periodic steps would need
+    exponentially many.
+    """
+    users = Counter(value.node for node in graph.nodes for value in set(node.inputs))
+    boxes: dict[Value, int] = {}  # about how many distant boxes one tile of a value needs
+    origins: dict[Value, Value] = {}  # what a value is a slice or a reversal of
+    barriers = set()
+    for node in graph.nodes:
+        rule, operands = tiling(node), [value for value in node.inputs if value.shape]
+        sources = Counter(origins.get(value, value) for value in operands)
+        times = sources if rule.view else dict.fromkeys(sources, 1)
+        count = 1 + sum(n * boxes.get(source, 1) - 1 for source, n in times.items())
+        if rule.moves and len(operands) == 1:
+            origins.update(dict.fromkeys(node.outputs, *sources))
+        if _is_rigid(node, rule) or all(value.nbytes <= small for value in node.outputs):
+            continue
+        if count > _MOST_BOXES and users[node] > 1:
+            barriers.add(node)
+            origins.pop(node.outputs[0], None)
+        else:
+            boxes.update(dict.fromkeys(node.outputs, count))
+    return barriers
 
 
 def _is_rigid(node: Node, rule: Tiling) -> bool:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from outsize.planning.places import Place, Space
+from outsize.planning.places import Place
 from outsize.planning.pulling import Entry, Piece, Region
 from outsize.program.graph import Value
 from outsize.tiling.rules import Kind
@@ -120,7 +120,7 @@ class Transfer(NamedTuple):
         nbytes = math.prod(repeats[loop] for loop in self.loops) * math.prod(lengths) * self.itemsize
         if self.place.chunks:
             return nbytes, nbytes * DECODE
-        seek, rate = (_CACHE_LINE, COPY) if self.place.space is Space.MEMORY else (_SEEK, self.rate)
+        seek, rate = (_CACHE_LINE, COPY) if not self.place.is_file else (_SEEK, self.rate)
         spanned, stride = 1.0, 1  # in elements; a gap is either crossed or jumped, whichever is cheaper
         for axis in reversed(self.place.order or range(len(lengths))):
             spanned += (lengths[axis] - 1) * min(spanned + seek / self.itemsize, stride)
@@ -222,11 +222,18 @@ class Model:
         """Whether threads should wait for each other between panels, so that only one is ever held."""
         return bool(self.panels) and self.counts(tile)[-1] >= 8 and 2 * self.panels(tile) > self.buffers(tile)
 
+    def queues_ahead(self, tile: Sizes) -> bool:
+        """Whether threads may run on while totals wait to be combined, which holds more of those."""
+        states = self.states(tile)
+        for entry in self.body.carriers:  # each tile's carry waits with its totals
+            states += entry.tiling.held + self.buffers([*tile[:-1], 2])
+        return 16 * states <= self.buffers(tile)
+
     def memory(self, tile: Sizes, block: Sizes, workers: int, temporaries: float) -> int:
         counts = self.counts(tile)
         each = self.buffers(tile) + self.states(tile) + temporaries + self.workspace(block) + self.staging
         held = self.panels(tile) if self.shares_panels(tile) else 0.0
-        each -= held
+        each += self.queues_ahead(tile) * self.states(tile) - held
         for loops, state in self.accumulators.items():
             # Totals stay open along the loops inside a reduced one, each with a level of its tree pending.
             open_totals = math.prod(
@@ -248,6 +255,4 @@ class Model:
         return moved + filled * (work + traffic + repacking) + tiles * DISPATCH
 
     def disk_bytes(self, transfers: list[Transfer], tile: Sizes) -> int:
-        return round(
-            sum(t.total(tile, self.extents)[0] for t in transfers if t.place.space is not Space.MEMORY)
-        )
+        return round(sum(t.total(tile, self.extents)[0] for t in transfers if t.place.is_file))

@@ -21,6 +21,11 @@ class Place(NamedTuple):
     order: tuple[int, ...] | None = None  # from the slowest axis to the fastest; None is C order
     chunks: tuple[int, ...] | None = None
     workspace: int = 0  # what one read or write holds besides its box
+    is_on_host: bool = False  # the caller's sink is an array in the host's memory
+
+    @property
+    def is_file(self) -> bool:
+        return not (self.space is Space.MEMORY or self.is_on_host)
 
     @property
     def is_plain(self) -> bool:

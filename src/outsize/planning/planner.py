@@ -101,7 +101,7 @@ class _Planning:
             if place := regions.named_place(value):
                 self.places.setdefault(value, place)
         light = {node for node in self.graph.nodes if node.order in recomputed}
-        self.agenda = Agenda(self.graph, self.places, resources, self._is_driven, light)
+        self.agenda = Agenda(self.graph, self.places, resources, self._is_driven, light, whole)
 
     def _is_driven(self, node: Node) -> bool:
         return not self.whole and control.is_driven(node, self.resources.budget)
@@ -209,15 +209,16 @@ def _refusal(
     error: TooLarge, graph: Graph, inputs: Sequence[Place], outputs: Sequence[Place], resources: Resources
 ) -> OutsizeError:
     budget, node, latest = resources.budget, error.node, error
-    enough = budget
+    enough, is_found = budget, False
     for _ in range(16):  # every choice depends on the budget, so only planning again can vouch for one
         enough = _rounded_up(max(latest.needed * 1.06, enough * 1.3))
         try:
             _plan(graph, inputs, outputs, dataclasses.replace(resources, budget=enough), may_alias=False)
+            is_found = True
             break
         except TooLarge as again:
             latest = again
-    advice = f"A budget of {format_bytes(enough)} would do."
+    advice = f"A budget of {format_bytes(enough)} would {'do' if is_found else 'not do either'}."
     kept = sum(value.nbytes for value, place in zip(graph.outputs, outputs) if place.space is Space.MEMORY)
     if kept > budget / 4 and kept > error.needed / 2:
         return BudgetError(

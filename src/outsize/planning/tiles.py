@@ -22,6 +22,7 @@ class Tiles(NamedTuple):
     memory: int
     seconds: float
     shares_panels: bool
+    queues_ahead: bool
 
 
 def _step(chunk: int, scale: Scale) -> int:
@@ -120,7 +121,8 @@ class Search:
         # On a CPU, XLA spreads part of one kernel over the cores, so idle workers are not lost altogether.
         idle = (self.cores / min(workers, count)) ** (0.4 if self.cache else 1)
         seconds = model.seconds(tile) * idle
-        return Tiles(tuple(tile), block, min(workers, count), memory, seconds, model.shares_panels(tile))
+        habits = model.shares_panels(tile), model.queues_ahead(tile)
+        return Tiles(tuple(tile), block, min(workers, count), memory, seconds, *habits)
 
     def smallest(self, inflation: float = 1) -> Tiles:
         """The tiles that need least memory. Longer ones may, since they leave fewer partial totals."""

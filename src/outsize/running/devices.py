@@ -8,6 +8,8 @@ import numpy as np
 from jax import lax
 
 from outsize.storage import Layout, Source
+from outsize.storage.boxes import WINDOW, fit
+from outsize.storage.chunked import digest
 
 
 def current() -> Any:
@@ -60,4 +62,4 @@ class DeviceSource(Source):
         """A JAX array cannot change."""
 
     def identity(self) -> Hashable:
-        return id(self.array)
+        return digest(self, fit(self.shape, WINDOW // self.dtype.itemsize))

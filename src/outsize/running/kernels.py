@@ -13,12 +13,15 @@ import numpy as np
 from outsize.planning.costs import Body
 from outsize.planning.plan import Pass
 from outsize.program.graph import Value
+from outsize.running import devices
 from outsize.running.emitting import Emitter, State, merge
 from outsize.running.recent import Recent
 from outsize.tiling.spans import Box
 
 _MOST_CACHED = 512
 _LONGEST_NARROW_AXIS = 2**30  # leaves room for the halos and sums of 32-bit positions
+# Those that change what a primitive computes without showing in its parameters.
+SETTINGS = "jax_enable_x64", "jax_default_matmul_precision", "jax_threefry_partitionable"
 
 Loops = tuple[int, ...]
 
@@ -110,11 +113,7 @@ _by_pass: weakref.WeakKeyDictionary[Pass, Kernels] = weakref.WeakKeyDictionary()
 def kernels_of(step: Pass) -> Kernels:
     known = _by_pass.get(step)
     if known is None or known.block != step.tiles.block:
-        settings = (
-            jax.config.jax_enable_x64,
-            jax.config.jax_default_matmul_precision,
-            jax.config.jax_default_device,
-        )
+        settings = devices.current(), *(getattr(jax.config, name, None) for name in SETTINGS)
         key = _structure(step.body), step.tiles.block, settings
         known = _by_pass[step] = _by_structure.get(key, lambda: Kernels(step.body, step.tiles.block))
     return known

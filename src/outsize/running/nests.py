@@ -41,6 +41,7 @@ class Nest:
     counts: Index
     backwards: bool
     has_effects: bool
+    queues_ahead: bool  # each thread may have a second tile waiting
     shares_panels: bool  # a run of the innermost loop must end before the next one starts
     scalars: list[int]  # the operands that move boxes
     reads: list[Port]
@@ -92,6 +93,7 @@ def _describe(step: Pass) -> Nest:
         counts=tuple(step.counts),
         backwards=runs_backwards(body),
         has_effects=step.has_effects,
+        queues_ahead=step.tiles.queues_ahead,
         shares_panels=step.tiles.shares_panels,
         scalars=[inputs[value] for value in scalars],
         reads=[port(inputs, *piece) for piece in body.region.reads],

@@ -3,8 +3,9 @@
 import collections
 import contextlib
 import math
+import threading
 from collections.abc import Callable, Generator, Mapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import jax
@@ -19,7 +20,6 @@ from outsize.running.nests import Nest, Port, Position
 from outsize.storage import Sink
 
 _TILES_READ_AHEAD = 4
-_SMALL_STATE = 128 * 1024  # bytes
 
 
 class Partial(NamedTuple):
@@ -80,8 +80,8 @@ class Sweep:
             yield self._finish(self._task(numbers[0], None)())
             return
         flying: collections.deque[Future[Any]] = collections.deque()
-        # Tiles in the queue keep the threads busy while totals are combined, but their totals pile up.
-        depth = 2 * threads if self._state_bytes() <= _SMALL_STATE else threads
+        stopped = threading.Event()
+        depth = threads * (2 if self.nest.queues_ahead else 1)
         ahead = _TILES_READ_AHEAD + depth
         with ThreadPoolExecutor(threads, "outsize") as pool:
             try:
@@ -93,23 +93,14 @@ class Sweep:
                     while len(flying) >= (1 if must_drain else depth):
                         yield self._finish(flying.popleft().result())
                     carried: Future[list[State]] = Future()
-                    flying.append(pool.submit(self._task(number, previous, carried)))
+                    flying.append(pool.submit(self._task(number, previous, carried, stopped)))
                     previous = carried
                     if number + ahead < numbers.stop:
                         self._prefetch(number + ahead)
                 while flying:
                     yield self._finish(flying.popleft().result())
             finally:
-                for future in reversed(flying):  # the last first, so that none waits for a cancelled one
-                    future.cancel()
-
-    def _state_bytes(self) -> int:
-        carries = jax.tree.leaves(self.kernels[self.nest.position(0).sizes].carry_types)
-        return sum(like.size * like.dtype.itemsize for like in carries) + sum(
-            math.prod(span.size(self.nest.tile) for span in port.box) * port.dtype.itemsize
-            for total in self.nest.totals
-            for _, port in total
-        )
+                stopped.set()  # a queued tile fails at once, and so frees the one that waits for its carry
 
     def _finish(self, outcome: tuple[list[State], list[State]]) -> list[State]:
         states, self.carries = outcome
@@ -123,7 +114,11 @@ class Sweep:
                 reader.prefetch(*box)
 
     def _task(
-        self, number: int, previous: Future[list[State]] | None, carried: Future[list[State]] | None = None
+        self,
+        number: int,
+        previous: Future[list[State]] | None,
+        carried: Future[list[State]] | None = None,
+        stopped: threading.Event | None = None,
     ) -> Callable[[], tuple[list[State], list[State]]]:
         """A tile's work. Its kernel is compiled here, under the caller's JAX configuration."""
         at, given = self.nest.position(number), self.carries
@@ -140,6 +135,8 @@ class Sweep:
 
         def work() -> tuple[list[State], list[State]]:
             try:
+                if stopped and stopped.is_set():
+                    raise CancelledError
                 with jax.enable_x64(self.kernels.is_wide), jax.default_device(self._setting):
                     stores, states, carries = self._compute(kernel, at, leases, incoming)
             except BaseException as error:

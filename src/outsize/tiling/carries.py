@@ -1,8 +1,10 @@
-"""Primitives that hand a state from each index to the next."""
+"""Primitives that hand a state from each index to the next, and control flow that can be written out."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -27,6 +29,7 @@ from outsize.tiling.rules import (
 )
 
 _LOCAL = ELEMENTWISE | {"broadcast_in_dim", "concatenate", "gather", "pad", "reshape", "slice", "squeeze"}
+_PLATFORMS = {"gpu": ["cuda", "rocm"]}  # what the name of a back end may stand for
 _MOST_UNROLLED_STEPS, _MOST_UNROLLED_NODES = 40, 1000
 
 
@@ -119,3 +122,20 @@ def unroll(node: Node, scope: Scope) -> Callable[..., Any] | None:
         return state
 
     return steps
+
+
+@expansion("cond")
+def for_this_platform(node: Node, scope: Scope) -> Callable[..., Any] | None:
+    # `lax.platform_dependent`, as in `jnp.diagonal`. Driving it would store the operands of every branch.
+    choices = zip(node.params.get("branches_platforms") or (), node.params["branches"])
+    here = set(_PLATFORMS.get(jax.default_backend(), [jax.default_backend()]))
+    for platforms, branch in choices:
+        if platforms is None or here.issubset(platforms):
+            return functools.partial(_taken, branch)
+        if here.intersection(platforms):
+            break
+    return None
+
+
+def _taken(branch: Any, index: Array, *operands: Array) -> Any:
+    return jaxpr_as_fun(branch)(*operands)

@@ -124,10 +124,6 @@ def whole(length: int) -> Span:
     return Span(0, length)
 
 
-def whole_box(shape: Sequence[int]) -> Box:
-    return tuple(Span(0, length) for length in shape)
-
-
 def looped(loop: int, scale: Scale = 1) -> Span:
     """The span whose tiles cover an axis once."""
     return Span(0, 0, loop, scale)

@@ -16,6 +16,7 @@ import numpy as np
 from outsize.planning.plan import Pass, Plan
 from outsize.program.graph import Graph, Value, flatten
 from outsize.running.arrays import Stored, as_source
+from outsize.running.kernels import SETTINGS
 from outsize.running.nests import nest_of
 from outsize.running.runner import as_stored
 from outsize.storage import ScratchArray, Source
@@ -23,8 +24,6 @@ from outsize.storage.boxes import WINDOW, fit
 from outsize.storage.chunked import digest
 
 _ADDRESS = re.compile(r" at 0x[0-9a-f]+")
-# Settings that change what a primitive computes without showing in its parameters.
-_SETTINGS = "jax_enable_x64", "jax_default_matmul_precision", "jax_threefry_partitionable"
 
 
 def _hashed(description: Any) -> str:
@@ -32,7 +31,7 @@ def _hashed(description: Any) -> str:
 
 
 def of_software() -> str:
-    settings = ", ".join(f"{name}={getattr(jax.config, name, None)}" for name in _SETTINGS)
+    settings = ", ".join(f"{name}={getattr(jax.config, name, None)}" for name in SETTINGS)
     versions = f"Outsize {importlib.metadata.version('outsize')}, JAX {jax.__version__}"
     return f"{versions}, jaxlib {jaxlib.__version__} on {jax.default_backend()} ({settings})"
 
