@@ -20,3 +20,11 @@ def compilations():
     """A list that grows by one whenever XLA compiles something."""
     _compilations.clear()
     return _compilations
+
+
+@pytest.fixture
+def optimised():
+    """For long runs, and for exact ties: without the optimiser, even `jax.jit` rounds one value two ways."""
+    jax.config.update("jax_disable_most_optimizations", False)
+    yield
+    jax.config.update("jax_disable_most_optimizations", True)

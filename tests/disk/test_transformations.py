@@ -77,7 +77,7 @@ def test_the_gradient_of_an_array_in_memory_stays_there():
 
 
 @pytest.mark.parametrize("maximum", [lambda y: y.max(0), lambda y: lax.reduce_max(y, (0,))])
-def test_a_recomputed_array_still_holds_its_maximum(maximum):
+def test_a_recomputed_array_still_holds_its_maximum(maximum, optimised):
     x, a, b = disk((400, 300)), normal(300, 1), normal(300, 2)
     y = x * a + b
     assert (y == maximum(y)).sum(0).tolist() == [1] * 300

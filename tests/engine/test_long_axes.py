@@ -9,13 +9,7 @@ from jax.extend.random import threefry2x32_p
 import outsize as oz
 
 LENGTH, MARK = 2**31 + 2**20, 2**31 + 12345
-
-
-@pytest.fixture(scope="module", autouse=True)
-def optimised_kernels():
-    jax.config.update("jax_disable_most_optimizations", False)
-    yield
-    jax.config.update("jax_disable_most_optimizations", True)
+pytestmark = pytest.mark.usefixtures("optimised")
 
 
 @pytest.fixture(scope="module")

@@ -25,7 +25,7 @@ def bits(x):
     return lax.bitcast_convert_type(x, np.uint32)
 
 
-def test_gradient_of_a_max_over_a_computed_array():
+def test_gradient_of_a_max_over_a_computed_array(optimised):
     def gradient(x, a, b):
         return jax.grad(lambda x: jnp.sum(jnp.max(x * a + b, axis=0)))(x)
 

@@ -115,8 +115,10 @@ class Transfer(NamedTuple):
         repeats: list[float] = [math.ceil(count) for count in tiles]
         for span, n in zip(self.box, self.shape):
             if span.loop is not None:  # a short last tile, and tiles outside the array, read less
+                first = 0 if span.terms else span.start([0] * len(extents), extents, {})
+                inside = n if span.terms else min(first + span.size(extents), n) - max(first, 0)
                 step = span.stretch * sizes[span.loop]
-                repeats[span.loop] = min(tiles[span.loop], max(float(n / step), 1))
+                repeats[span.loop] = min(tiles[span.loop], max(float(inside / step), 1))
         nbytes = math.prod(repeats[loop] for loop in self.loops) * math.prod(lengths) * self.itemsize
         if self.place.chunks:
             return nbytes, nbytes * DECODE

@@ -168,7 +168,8 @@ class ClusterRunner(Runner):
             self._stop()
             raise
         finally:
-            self._flying = []
+            while self._flying:  # a wait that timed out would hold them until the next garbage collection
+                self._flying.pop().release()
         for i, start, block in outcome.blocks:
             sinks[i].write(start, block)
         for i, stand_in in stand_ins.items():

@@ -41,7 +41,8 @@ def stored_resources(saved: Record, named_budget: int | None) -> tuple[int, int,
         raise BudgetError(
             f"The saved run was planned for a budget of {saved['budget']} bytes "
             f"({format_bytes(saved['budget'])}), and keeps its plan. Give at least that, as device_budget "
-            f"too if there is a device, or another resume folder to start again within {format_bytes(named_budget)}."
+            "too if there is a device, "
+            f"or another resume folder to start again within {format_bytes(named_budget)}."
         )
     return saved["budget"], saved["cores"], saved["cache"]
 
