@@ -1,7 +1,6 @@
 """Five jobs on a cached file, beside in-memory jax.jit, Dask and Cubed."""
 
 import shutil
-import statistics
 from pathlib import Path
 
 import jax
@@ -15,7 +14,7 @@ from outsize.api.peak import PeakMemory
 
 CHART = Path(__file__).parents[1] / "docs" / "race.svg"
 CHUNK = 2**23  # elements; 32 MiB
-HIDDEN, GRAM, ROUNDS = 64, 256, 3
+HIDDEN, GRAM = 64, 256
 
 
 def mlp_gradient(x, y):
@@ -137,34 +136,32 @@ def time_job(tool, job, paths):
 
 
 def times(columns, tools):
-    """The median seconds of each job and tool, and the most that Outsize's memory grew."""
-    medians, growth = {}, 0
+    """The seconds of each job and tool, and the most that Outsize's memory grew."""
+    seconds, growth = {}, 0
     with harness.folder() as where:
         paths = harness.write_table(where, ELEMENTS // columns, columns)
         for job in JOBS:
-            runs = {tool: [] for tool in tools}
-            for turn in range(ROUNDS):
-                for tool in tools:
-                    if not turn or tool != "Cubed":  # which takes minutes
-                        runs[tool].append(harness.apart(time_job, tool, job, paths))
-                        harness.require_agreement(runs[tool][-1][2], runs[JAX][0][2], f"{tool} on {job}")
-            medians[job] = {tool: statistics.median(run[0] for run in runs[tool]) for tool in tools}
-            growth = max(growth, *(run[1] for run in runs[OUTSIZE]))
-    return medians, growth
+            runs = {tool: harness.apart(time_job, tool, job, paths) for tool in tools}
+            for tool, (_, _, sample) in runs.items():
+                harness.require_agreement(sample, runs[JAX][2], f"{tool} on {job}")
+            seconds[job] = {tool: run[0] for tool, run in runs.items()}
+            growth = max(growth, runs[OUTSIZE][1])
+            print(job, seconds[job], flush=True)
+    return seconds, growth
 
 
-def relative(medians, tool, base):
-    return harness.geometric_mean(row[tool] / row[base] for row in medians.values())
+def relative(seconds, tool, base):
+    return harness.geometric_mean(row[tool] / row[base] for row in seconds.values())
 
 
 def race():
-    medians, growth = times(256, list(TOOLS))
-    draw(medians)
-    rows = [[job, *(f"{value:.2f} s" for value in row.values())] for job, row in medians.items()]
-    means = ["Geometric mean, relative to Outsize", *(f"{relative(medians, t, OUTSIZE):.2f}" for t in TOOLS)]
+    seconds, growth = times(256, list(TOOLS))
+    draw(seconds)
+    rows = [[job, *(f"{value:.2f} s" for value in row.values())] for job, row in seconds.items()]
+    means = ["Geometric mean, relative to Outsize", *(f"{relative(seconds, t, OUTSIZE):.2f}" for t in TOOLS)]
     return (
         f"{harness.table(['Job', *TOOLS], *rows, means)}\n\n"
-        f"Outsize took {relative(medians, OUTSIZE, JAX):.2f} of `jax.jit`'s time. "
+        f"Outsize took {relative(seconds, OUTSIZE, JAX):.2f} of `jax.jit`'s time. "
         f"Its memory grew by at most {growth / MIB:.0f} MiB, the compiler's included."
     )
 
@@ -172,23 +169,23 @@ def race():
 def shapes():
     rows = []
     for columns in (8, 16_384):
-        medians, _ = times(columns, [JAX, OUTSIZE])
-        ratios = [*(row[OUTSIZE] / row[JAX] for row in medians.values()), relative(medians, OUTSIZE, JAX)]
+        seconds, _ = times(columns, [JAX, OUTSIZE])
+        ratios = [*(row[OUTSIZE] / row[JAX] for row in seconds.values()), relative(seconds, OUTSIZE, JAX)]
         rows.append([f"{columns:,}", *(f"{ratio:.2f}" for ratio in ratios)])
     return harness.table(["Columns", *JOBS, "Geometric mean"], *rows)
 
 
-def draw(medians):
+def draw(seconds):
     import matplotlib
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(8, 2.6), layout="constrained")
     axes, colours = figure.subplots(), ["#9aa0a6", "#1a73e8", "#f4a261", "#8ab17d"]
     for i, (tool, colour) in enumerate(zip(TOOLS, colours)):
-        heights = [row[tool] for row in medians.values()]
-        bars = axes.bar(np.arange(len(medians)) + (i - 1.5) * 0.21, heights, 0.2, label=tool, color=colour)
+        heights = [row[tool] for row in seconds.values()]
+        bars = axes.bar(np.arange(len(seconds)) + (i - 1.5) * 0.21, heights, 0.2, label=tool, color=colour)
         axes.bar_label(bars, fmt="%.2g", fontsize=8)
-    axes.set_xticks(range(len(medians)), medians)
+    axes.set_xticks(range(len(seconds)), seconds)
     axes.set(yscale="log", ylabel="Seconds for 1.9 GiB (log scale)")
     axes.yaxis.set_major_formatter("{x:g}")
     axes.spines[["top", "right"]].set_visible(False)

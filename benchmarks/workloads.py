@@ -5,8 +5,11 @@ where the arguments at ``positions`` go to files.
 """
 
 import runpy
+from concurrent.futures.process import BrokenProcessPool
+from pathlib import Path
 
 import jax
+import numpy as np
 
 import outsize as oz
 from benchmarks import harness
@@ -18,30 +21,42 @@ SMALLER = {"kernel_matvec": 5, "causal_attention": 5, "convnet_gradient": 32}
 
 
 def stored(tree, where):
-    """The same pytree of DiskArrays."""
+    """The same pytree of paths."""
     leaves, structure = jax.tree.flatten(tree)
     paths = [where / f"{id(a)}.{'safetensors' if a.dtype.name == 'bfloat16' else 'npy'}" for a in leaves]
     for path, leaf in zip(paths, leaves):
         oz.save(path, leaf)
-    return structure.unflatten(map(oz.open, paths))
+    return structure.unflatten(paths)
 
 
-def side_by_side(suite, name, where):
+def opened(args, open_path):
+    return jax.tree.map(lambda leaf: open_path(leaf) if isinstance(leaf, Path) else leaf, args)
+
+
+def from_files(suite, name, where):
     f, args, positions = runpy.run_path(suite)["WORKLOADS"][name](SMALLER.get(name, SCALE))
-    files = [stored(arg, where) if i in positions else arg for i, arg in enumerate(args)]
-    loaded, plain, tiled = jax.device_put(args), jax.jit(f), oz.jit(f, budget=BUDGET)
-    del args
-    return harness.fastest(lambda: plain(*loaded), 1), harness.fastest(lambda: tiled(*files), 1)
+    args = [stored(arg, where) if i in positions else arg for i, arg in enumerate(args)]
+    tiled, files = oz.jit(f, budget=BUDGET), opened(args, oz.open)
+    return harness.fastest(lambda: tiled(*files), 1), args
 
 
-def workloads(suite, names=()):
-    times = {}
-    for name in names or runpy.run_path(suite)["WORKLOADS"]:
+def in_memory(suite, name, args):
+    plain = jax.jit(runpy.run_path(suite)["WORKLOADS"][name](1)[0])
+    loaded = jax.device_put(opened(args, lambda path: np.asarray(oz.open(path))))
+    return harness.fastest(lambda: plain(*loaded), 1)
+
+
+def workloads(suite):
+    rows, ratios = [], []
+    for name in runpy.run_path(suite)["WORKLOADS"]:
         with harness.folder() as where:
-            times[name] = plain, tiled = harness.apart(side_by_side, suite, name, where)
-        print(f"{name:24}{plain:7.2f}{tiled:7.2f}{tiled / plain:7.2f}", flush=True)
-    rows = [[f"`{name}`", f"{a:.2f} s", f"{b:.2f} s", f"{b / a:.2f}"] for name, (a, b) in times.items()]
-    mean = harness.geometric_mean(b / a for a, b in times.values())
-    return harness.table(
-        ["Program", "In memory", "Outsize", "Ratio"], *rows, ["Geometric mean", "", "", f"{mean:.2f}"]
-    )
+            tiled, args = harness.apart(from_files, suite, name, where)
+            try:
+                plain = harness.apart(in_memory, suite, name, args)
+                ratios.append(tiled / plain)
+                rows.append([f"`{name}`", f"{plain:.2f} s", f"{tiled:.2f} s", f"{tiled / plain:.2f}"])
+            except (BrokenProcessPool, jax.errors.JaxRuntimeError):
+                rows.append([f"`{name}`", "Out of memory", f"{tiled:.2f} s", ""])
+        print(*rows[-1], flush=True)
+    mean = ["Geometric mean", "", "", f"{harness.geometric_mean(ratios):.2f}"]
+    return harness.table(["Program", "In memory", "Outsize", "Ratio"], *rows, mean)
