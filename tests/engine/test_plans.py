@@ -129,3 +129,9 @@ def test_periodic_steps_do_not_multiply_the_reads():
 def test_the_diagonal_of_a_product_stores_nothing_large():
     made = plan(lambda x: jnp.diag(x @ x.T), array(50_000, 8), budget=2**26)
     assert made.bytes_written < 10**7
+
+
+def test_a_histogram_of_two_columns_is_one_read():
+    edges = jnp.arange(9.0)
+    made = plan(lambda x: jnp.histogram2d(x[:, 0], x[:, 1], [edges, edges])[0], array(10**8, 2), budget=2**26)
+    assert (made.bytes_read, made.bytes_written) == (8 * 10**8, 0)

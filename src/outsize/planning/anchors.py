@@ -3,6 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Callable, Container, Iterable
+from typing import Any
 
 import jax.numpy as jnp
 
@@ -12,7 +13,7 @@ from outsize.tiling.rules import Kind, Tiling
 
 _LONGEST_RECOMPUTED_SUM = 256
 _LARGEST_CONE = 200
-_MOST_BOXES = 4
+_MOST_ROUTES = 8
 
 
 def find_anchors(
@@ -60,24 +61,34 @@ def find_barriers(graph: Graph, tiling: Callable[[Node], Tiling], small: int) ->
     exponentially many.
     """
     users = Counter(value.node for node in graph.nodes for value in set(node.inputs))
-    boxes: dict[Value, int] = {}  # about how many distant boxes one tile of a value needs
+    ways: dict[Value, set[Any]] = {}  # the routes through wraps by which a tile of a value reaches storage
     origins: dict[Value, Value] = {}  # what a value is a slice or a reversal of
     barriers = set()
     for node in graph.nodes:
         rule, operands = tiling(node), [value for value in node.inputs if value.shape]
-        sources = Counter(origins.get(value, value) for value in operands)
-        times = sources if rule.view else dict.fromkeys(sources, 1)
-        count = 1 + sum(n * boxes.get(source, 1) - 1 for source, n in times.items())
+        sources = [origins.get(value, value) for value in operands]
         if rule.moves and len(operands) == 1:
-            origins.update(dict.fromkeys(node.outputs, *sources))
+            origins.update(dict.fromkeys(node.outputs, sources[0]))
         if _is_rigid(node, rule) or all(value.nbytes <= small for value in node.outputs):
             continue
-        if count > _MOST_BOXES and users[node] > 1:
+        wraps = rule.view and len(set(sources)) < len(sources) and _joins_a_long_axis(node)
+        routes = {
+            (way, node, i) if wraps else way
+            for i, source in enumerate(sources)
+            for way in ways.get(source, [()])
+        }
+        if len(routes) > _MOST_ROUTES and users[node] > 1:
             barriers.add(node)
             origins.pop(node.outputs[0], None)
-        else:
-            boxes.update(dict.fromkeys(node.outputs, count))
+        elif routes:
+            ways.update(dict.fromkeys(node.outputs, routes))
     return barriers
+
+
+def _joins_a_long_axis(node: Node) -> bool:
+    """The boxes of a few columns are read as one."""
+    lengths = zip(node.outputs[0].shape, node.inputs[0].shape)
+    return any(joined > max(first, 8 * len(node.inputs)) for joined, first in lengths)
 
 
 def _is_rigid(node: Node, rule: Tiling) -> bool:
