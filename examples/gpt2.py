@@ -32,7 +32,7 @@ def download(text):
     from tokenizers import Tokenizer
 
     tensors = oz.open(hf_hub_download(MODEL, "model.safetensors"))
-    tokenizer = Tokenizer.from_file(hf_hub_download(MODEL, "tokenizer.json"))
+    tokenizer = Tokenizer.from_file(hf_hub_download(MODEL, "tokenizer.json")).compile()
     weights = {name: tensor for name, tensor in tensors.items() if not name.endswith(".attn.bias")}
     return weights, tokenizer, np.array(tokenizer.encode(text).ids, np.int32)
 
