@@ -1,5 +1,10 @@
+import signal
+
 import jax
 import pytest
+
+# A shell's background job ignores SIGINT, and some tests press Ctrl-C.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 # The tests compile thousands of tiny kernels. This skips LLVM's optimiser, and none of XLA's own passes.
 jax.config.update("jax_disable_most_optimizations", True)
