@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import outsize as oz
-from outsize.disk import execution
+from outsize.disk import means
 from outsize.running.cluster import shipping, splitting
 from outsize.running.cluster.runner import ClusterRunner
 from outsize.running.cluster.workers import Workers
@@ -89,7 +89,7 @@ def test_the_bits_are_those_of_one_core_whatever_the_tasks(f, client, x, monkeyp
 
     monkeypatch.setattr(splitting, "tile_ranges", unaligned)
     results.append(bits(on_cluster(x)))
-    monkeypatch.setattr(execution, "_cores", lambda: 1)
+    monkeypatch.setattr(means, "_cores", lambda: 1)
     assert results == [bits(oz.jit(f, budget=BUDGET)(x))] * 5
 
 
