@@ -21,16 +21,15 @@ def local_client(**options):
         yield client
 
 
-@pytest.fixture(scope="package")
 def two_workers():
     with local_client(n_workers=2, threads_per_worker=1, memory_limit="4GiB") as client:
+        client.wait_for_workers(2, timeout=120)
         yield client
 
 
-@pytest.fixture
-def client(two_workers):
-    two_workers.wait_for_workers(2)
-    return two_workers
+client = pytest.fixture(two_workers, scope="package", name="client")
+# For tests that kill a worker, since Dask does not always bring it back.
+own_client = pytest.fixture(two_workers, name="own_client")
 
 
 @pytest.fixture

@@ -31,21 +31,21 @@ def assert_no_tasks_remain(client):
     pytest.fail("The scheduler still has tasks.")
 
 
-def test_a_worker_killed_in_a_reduction(client, x, tmp_path):
+def test_a_worker_killed_in_a_reduction(own_client, x, tmp_path):
     watched = Watched(tmp_path / "x.npy", sources.die_once)
-    f = oz.jit(lambda x, w: jnp.tanh(x * w).sum(0), budget=BUDGET, cluster=client)
+    f = oz.jit(lambda x, w: jnp.tanh(x * w).sum(0), budget=BUDGET, cluster=own_client)
     survived = f(watched.array, jnp.arange(8.0))
     assert (tmp_path / "x.log.done").exists()
     assert bits(survived) == bits(f(Watched(tmp_path / "x.npy").array, jnp.arange(8.0)))
     assert_close(survived, np.tanh(data(20_001) * np.arange(8, dtype=np.float32)).sum(0))
-    assert_no_tasks_remain(client)
+    assert_no_tasks_remain(own_client)
 
 
 @pytest.mark.parametrize("name", ["y.npy", "y.zarr"])
-def test_a_worker_killed_while_writing(name, client, tmp_path):
+def test_a_worker_killed_while_writing(name, own_client, tmp_path):
     np.save(tmp_path / "x.npy", data(300_000))
     watched = Watched(tmp_path / "x.npy", sources.die_once)
-    oz.jit(lambda x: x * 2, budget="4MiB", out_spaces=tmp_path / name, cluster=client)(watched.array)
+    oz.jit(lambda x: x * 2, budget="4MiB", out_spaces=tmp_path / name, cluster=own_client)(watched.array)
     assert sorted(os.listdir(tmp_path)) == ["x.log", "x.log.done", "x.npy", name]
     np.testing.assert_array_equal(oz.open(tmp_path / name), data(300_000) * 2)
 
