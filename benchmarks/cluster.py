@@ -31,13 +31,13 @@ def time_on(workers, path):
     options = {"threads_per_worker": 1, "host": "127.0.0.1", "dashboard_address": None}
     with LocalCluster(n_workers=workers, **options) as cluster, Client(cluster) as client:
         client.run(pin, sorted(os.sched_getaffinity(0)))
-        f = oz.jit(job, budget=harness.BUDGET, cluster=client)
+        f = oz.jit(job, budget="32MiB", cluster=client)
         return harness.fastest(lambda: f(oz.open(path)), 2)
 
 
 def cluster():
     with harness.folder() as where:
-        path, _ = harness.write_table(where, 250_000, 256)
+        path, _ = harness.write_table(where, 65_536, 256)
         one, two = (time_on(workers, path) for workers in (1, 2))
     return harness.table(
         ["One worker", "Two workers", "Speed-up"], [f"{one:.1f} s", f"{two:.1f} s", f"{one / two:.2f}"]

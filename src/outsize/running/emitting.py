@@ -120,9 +120,7 @@ class Emitter:
             for value, held in tiles.items():
                 for box, array in held:
                     if loop in loops_of(box):
-                        array = lax.dynamic_slice(
-                            array, within(inner, box), inner.shape(box), allow_negative_indices=False
-                        )
+                        array = _block_of(array, within(inner, box), inner.shape(box))
                     parts[value].append((box, array))
             return self._compute(inner, parts, moving, carries), [
                 within(inner, box) for _, box in body.stores
@@ -155,6 +153,13 @@ class Emitter:
 
         done = lax.fori_loop(0, count, turn, done)
         return advance(done, count * size, rest, False) if rest and not backwards else done
+
+
+def _block_of(tile: Array, start: Sequence[Any], shape: Sequence[int]) -> Array:
+    if tile.dtype in (jnp.float8_e4m3fn, jnp.float8_e5m2):  # XLA would convert these to slice them
+        block = _block_of(lax.bitcast_convert_type(tile, jnp.uint8), start, shape)
+        return lax.bitcast_convert_type(block, tile.dtype)
+    return lax.dynamic_slice(tile, start, shape, allow_negative_indices=False)
 
 
 def _fetch(site: Site, tiles: Tiles, value: Value, box: Box) -> Any:
