@@ -33,7 +33,7 @@ class Reader:
     """Hands out the tiles of one value. Consecutive steps that ask for the same tile share it."""
 
     def __init__(self, stored: Stored, dtype: Any, largest: int, device: Any) -> None:
-        self.stored, self.dtype, self._largest = stored, dtype, largest
+        self.stored, self.dtype, self.largest = stored, dtype, largest
         # Whether the value is already where the kernels run.
         self.is_at_hand = not isinstance(stored, Source) and stored.devices() == {device}
         self._takes_numpy = isinstance(dtype, np.dtype) and not devices.is_accelerator(device)
@@ -68,7 +68,7 @@ class Reader:
         try:
             return self._spare.pop()
         except IndexError:
-            return aligned_empty([self._largest], host_dtype(self.dtype))
+            return aligned_empty([self.largest], host_dtype(self.dtype))
 
     def recycle(self, buffer: np.ndarray) -> None:
         self._spare.append(buffer)

@@ -19,7 +19,8 @@ from outsize.running.loading import Index, Lease, Reader
 from outsize.running.nests import Nest, Port, Position
 from outsize.storage import Sink
 
-_TILES_READ_AHEAD = 4
+# Beyond the queued tiles. Where the page cache is small, what is read too early is evicted before its use.
+_TILES_READ_AHEAD, _BYTES_READ_AHEAD = 4, 32 * 2**20
 
 
 class Partial(NamedTuple):
@@ -82,7 +83,8 @@ class Sweep:
         flying: collections.deque[Future[Any]] = collections.deque()
         stopped = threading.Event()
         depth = threads * (2 if self.nest.queues_ahead else 1)
-        ahead = _TILES_READ_AHEAD + depth
+        tile_bytes = sum(reader.largest * reader.dtype.itemsize for reader in self._readers)
+        ahead = min(max(_BYTES_READ_AHEAD // max(tile_bytes, 1), 1), _TILES_READ_AHEAD)
         with ThreadPoolExecutor(threads, "outsize") as pool:
             try:
                 previous: Future[list[State]] | None = None
