@@ -355,7 +355,7 @@ def test_sources_and_loans_do_not_exhaust_descriptors(tmp_path):
     assert_same(load(sources[-1]), sample((16,)))
 
 
-def test_optional_libraries_are_imported_late_and_their_absence_is_explained(tmp_path):
+def test_formats_are_imported_late_and_absent_libraries_are_explained(tmp_path):
     h5py.File(tmp_path / "x.h5", "w").close()
     script = """
         import sys
@@ -363,6 +363,10 @@ def test_optional_libraries_are_imported_late_and_their_absence_is_explained(tmp
         import numpy as np
         from outsize.errors import StorageError
         from outsize.storage import Output, open_source
+        prefix = "outsize.storage.formats."
+        formats = {name.removeprefix(prefix) for name in sys.modules if name.startswith(prefix)}
+        assert formats == {"npy", "zarr"}, formats  # of the second, just the names of its documents
+        assert not {"outsize.storage.cf", "outsize.storage.objects"} & set(sys.modules)
         for attempt in (lambda: open_source(sys.argv[1]), lambda: Output(sys.argv[2], np.ones(3))):
             try:
                 attempt()

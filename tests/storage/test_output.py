@@ -208,6 +208,9 @@ KILLED_AT_EACH_STEP = """
     import json, os, signal, sys
     import h5py, jax.tree_util, numpy as np, tensorstore
     from outsize.storage import Output
+    import outsize.storage.formats.hdf5.reader, outsize.storage.formats.hdf5.writer  # once for all children
+    import outsize.storage.formats.zarr.reader, outsize.storage.formats.zarr.writer
+    import outsize.storage.formats.safetensors
 
     def save(path, fatal_step):
         def count(frame, event, function):

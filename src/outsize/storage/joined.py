@@ -2,18 +2,12 @@
 
 import bisect
 import itertools
-import re
 from collections.abc import Hashable, Iterator
 
 import numpy as np
 
 from outsize.errors import StorageError
 from outsize.storage.base import Index, Layout, Loan, Source
-
-
-def natural_order(name: str) -> tuple[list[str | int], str]:
-    """A sort key that puts part2 before part10."""
-    return [int(part) if k % 2 else part for k, part in enumerate(re.split(r"([0-9]+)", name))], name
 
 
 class JoinedSource(Source):

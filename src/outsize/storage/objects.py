@@ -12,8 +12,8 @@ from outsize.storage.base import Source
 from outsize.storage.chunked import IndexedSource
 from outsize.storage.contents import Contents, Options, describe, parsing, require_numeric
 from outsize.storage.files import File, resolve
-from outsize.storage.formats import hdf5
-from outsize.storage.formats.zarr import reader
+from outsize.storage.formats.hdf5 import reader as hdf5
+from outsize.storage.formats.zarr import reader as zarr
 from outsize.storage.formats.zarr.stores import Folder
 from outsize.storage.memory import MemorySource
 
@@ -81,7 +81,7 @@ def _from_h5py(dataset: Any, options: Options) -> Source:
 
 def _from_zarr(array: Any, options: Options) -> Source:
     if _is(array.store, "zarr.storage", "LocalStore"):
-        contents = reader.read_contents(Folder(resolve(array.store.root / array.path)), options)
+        contents = zarr.read_contents(Folder(resolve(array.store.root / array.path)), options)
         if contents and None in contents.arrays:
             return contents.arrays[None]()
         raise StorageError(f"{array.store_path} is no longer an array. Open it again.")

@@ -1,21 +1,21 @@
-"""From what a user hands to ``oz.open`` to sources."""
+"""From what a user hands to ``oz.open`` to sources. A format's modules are imported when it is met."""
 
 import difflib
 import functools
 import glob
 import os
+import re
 from pathlib import Path
 from typing import Any
 
 from outsize.errors import StorageError
-from outsize.storage import objects, trees
+from outsize.storage import formats, trees
 from outsize.storage.base import Source
 from outsize.storage.contents import Contents, NotNumeric, Options
 from outsize.storage.files import File, reading, resolve
-from outsize.storage.formats import hdf5, netcdf3, npy, npz, safetensors
-from outsize.storage.formats.zarr import reader as zarr
-from outsize.storage.formats.zarr.stores import DOCUMENTS, Folder, Remote, is_url
-from outsize.storage.joined import JoinedSource, natural_order
+from outsize.storage.formats import npy
+from outsize.storage.formats.zarr import DOCUMENTS
+from outsize.storage.urls import is_remote, is_url, without_query
 
 _LISTED_KEYS = 30
 
@@ -48,7 +48,9 @@ def open_source(
     if dtype is None:
         tables = [_read_contents(part, options) for part in parts]
     else:
-        tables = [npy.read_headerless(_regular_file(_local(part)), dtype, shape, offset) for part in parts]
+        tables = [
+            npy.read_headerless(_regular_file(resolve(_local(part))), dtype, shape, offset) for part in parts
+        ]
     return _select(tables[0] if len(tables) == 1 else _join(tables, names), key, names[0])
 
 
@@ -70,16 +72,15 @@ def _is_path(source: object) -> bool:
 
 def _name(source: Any) -> str:
     if is_url(source):
-        return str(Remote(source))
+        return without_query(source)
     return os.fsdecode(source) if _is_path(source) else f"The {type(source).__name__}"
 
 
 def _local(source: Any) -> Path:
-    if is_url(source) and source.startswith("file://"):
-        source = source.removeprefix("file://")
-    if is_url(source) or not _is_path(source):
+    """The path as it was given, with its links."""
+    if is_remote(source) or not _is_path(source):
         raise StorageError(f"{_name(source)} is not a local file, as raw binary must be. Leave out dtype.")
-    return resolve(os.fsdecode(source))
+    return Path(os.fsdecode(source).removeprefix("file://"))
 
 
 def _expand(source: Any) -> list[Any]:
@@ -94,8 +95,13 @@ def _expand(source: Any) -> list[Any]:
     if os.path.lexists(pattern) or not set(pattern) & set("*?["):
         return [source]
     if matches := glob.glob(pattern, recursive=True):
-        return sorted(matches, key=natural_order)
+        return sorted(matches, key=_natural_order)
     raise StorageError(f"No file matches {pattern}. Check the pattern and the working directory.")
+
+
+def _natural_order(name: str) -> tuple[list[str | int], str]:
+    """A sort key that puts part2 before part10."""
+    return [int(part) if k % 2 else part for k, part in enumerate(re.split(r"([0-9]+)", name))], name
 
 
 def _regular_file(path: Path) -> File:
@@ -107,55 +113,60 @@ def _regular_file(path: Path) -> File:
 
 def _read_contents(source: Any, options: Options) -> Contents:
     if not _is_path(source):
+        from outsize.storage import objects
+
         return objects.read_contents(source, options)
-    if is_url(source) and not source.startswith("file://"):
-        store = Remote(source.rstrip("/"))
-        if contents := zarr.read_contents(store, options):
-            return contents
-        raise StorageError(
-            f"There is no Zarr store at {store}. Check the address; download other formats first."
-        )
-    path = _local(source)
+    if is_remote(source):
+        return _read_remote(source.rstrip("/"), options)
+    path = resolve(_local(source))
     with reading(path):
         is_folder = path.is_dir()
     if is_folder or (path.name in DOCUMENTS and path.exists()):
-        folder = path if is_folder else path.parent
-        if contents := zarr.read_contents(Folder(folder), options) or safetensors.read_folder(
-            folder, options
-        ):
-            return contents
-        raise StorageError(
-            f"{path} is a folder, but neither a Zarr store nor a safetensors checkpoint. "
-            f"To join files in it, give a glob such as {path / '*.npy'}."
-        )
-    file = _regular_file(path)
-    lead = file.read(0, 9)
-    if lead.startswith(npy.MAGIC):
-        return npy.read_contents(file, options)
-    # The length of a safetensors header can look like the short signatures below; its top bytes are zero.
-    if lead[4:] == b"\0\0\0\0{":
-        return safetensors.read_contents(file, options)
-    if lead.startswith(npz.MAGICS):
-        return npz.read_contents(file, options)
-    if lead.startswith(netcdf3.MAGICS):
-        return netcdf3.read_contents(file, options)
-    if hdf5.has_signature(file):
-        return hdf5.read_contents(file, options)
-    if lead.lstrip().startswith(b"{"):
-        # Its shards lie beside the name given, which in a download cache is a link to somewhere else.
-        given = Path(os.fsdecode(source).removeprefix("file://"))
-        return safetensors.read_index(resolve(given.parent) / given.name, options)
-    if lead[8:] == b"{":  # with an absurd length, to be refused as such
-        return safetensors.read_contents(file, options)
-    if not lead:
-        raise StorageError(f"{path} is empty. Copy or write it again.")
+        return _read_folder(path if is_folder else path.parent, options)
+    return _read_file(_regular_file(path), _local(source), options)
+
+
+def _read_remote(url: str, options: Options) -> Contents:
+    from outsize.storage.formats.zarr import reader, stores
+
+    store = stores.Remote(url)
+    if contents := reader.read_contents(store, options):
+        return contents
+    raise StorageError(f"There is no Zarr store at {store}. Check the address; download other formats first.")
+
+
+def _read_folder(folder: Path, options: Options) -> Contents:
+    from outsize.storage.formats import safetensors
+    from outsize.storage.formats.zarr import reader, stores
+
+    contents = reader.read_contents(stores.Folder(folder), options)
+    if contents := contents or safetensors.read_folder(folder, options):
+        return contents
     raise StorageError(
-        f"{path} is not .npy, .npz, safetensors, Zarr, HDF5 or NetCDF, or its start is damaged. "
+        f"{folder} is a folder, but neither a Zarr store nor a safetensors checkpoint. "
+        f"To join files in it, give a glob such as {folder / '*.npy'}."
+    )
+
+
+def _read_file(file: File, given: Path, options: Options) -> Contents:
+    if reader := formats.reader(file):
+        return reader.read_contents(file, options)
+    if formats.is_json(file.read(0, 9)):
+        from outsize.storage.formats import safetensors
+
+        # Its shards lie beside the name given, which in a download cache is a link to somewhere else.
+        return safetensors.read_index(resolve(given.parent) / given.name, options)
+    if file.size == 0:
+        raise StorageError(f"{file.path} is empty. Copy or write it again.")
+    raise StorageError(
+        f"{file.path} is not .npy, .npz, safetensors, Zarr, HDF5 or NetCDF, or its start is damaged. "
         "If it is raw binary, give its dtype and shape."
     )
 
 
 def _join(tables: list[Contents], names: list[str]) -> Contents:
+    from outsize.storage.joined import JoinedSource
+
     def join(key: str | None) -> Source:
         for table, name in zip(tables, names):
             if key not in table.arrays:

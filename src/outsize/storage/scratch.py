@@ -18,7 +18,7 @@ from outsize.storage import boxes, system
 from outsize.storage.base import Index
 from outsize.storage.files import PARTIAL, File, PathLike, nearest_folder, require_space, resolve, writing
 from outsize.storage.folders import LockedFolder, move_into_place, sweep
-from outsize.storage.formats import npy
+from outsize.storage.formats import NPY_MAGIC, npy
 from outsize.storage.raw import Placement, RawSink, RawSource
 
 _PREFIX = "outsize-scratch-"
@@ -139,7 +139,7 @@ class Scratch:
             if folder is None or not folder.path.exists():
                 self.directory.mkdir(parents=True, exist_ok=True)
                 folder = _folders[key] = LockedFolder(self.directory, _PREFIX)
-            suffix = ".npy" if header.startswith(npy.MAGIC) else ".bin"
+            suffix = ".npy" if header.startswith(NPY_MAGIC) else ".bin"
             path = folder.path / f"{secrets.token_hex(8)}{suffix}"
             try:
                 array = ScratchArray(File.create(path, header, placement.end), placement)

@@ -13,11 +13,9 @@ from outsize.storage.files import File
 from outsize.storage.formats import npy
 from outsize.storage.raw import Placement
 
-MAGICS = (b"CDF\1", b"CDF\2", b"CDF\5")
-
 
 def read_contents(file: File, options: Options) -> Contents:
-    if file.read(0, 4) == MAGICS[2]:
+    if file.read(0, 4) == b"CDF\5":
         raise StorageError(f"{file.path} is CDF-5, which SciPy cannot read. Convert it with: nccopy -k nc4")
     scipy_io = optional("scipy.io", "Reading NetCDF-3")
     with (

@@ -27,16 +27,16 @@ from outsize.storage.contents import (
     require_numeric,
 )
 from outsize.storage.files import File
+from outsize.storage.formats import NPY_MAGIC
 from outsize.storage.raw import Placement, RawSink, RawSource
 
-MAGIC = b"\x93NUMPY"
 MAX_HEADER = 256 * 1024
 
 
 def parse_header(read: Callable[[int, int], bytes], name: str) -> Placement:
     """Where the array lies, given a function from an offset and a length to bytes."""
     lead = read(0, 12)
-    if not lead.startswith(MAGIC) or len(lead) < 12:
+    if not lead.startswith(NPY_MAGIC) or len(lead) < 12:
         raise damaged(name, "it does not start with a whole .npy header")
     if lead[6:8] not in (b"\1\0", b"\2\0", b"\3\0"):
         raise StorageError(f"{name} is in .npy version {lead[6]}.{lead[7]}. Save it in version 1, 2 or 3.")
@@ -133,7 +133,7 @@ def can_name(dtype: np.dtype) -> bool:
 def make_header(shape: Shape, dtype: np.dtype) -> bytes:
     text = repr({"descr": dtype.str, "fortran_order": False, "shape": shape}).encode()
     text += b" " * (-(len(text) + 11) % boxes.ALIGNMENT) + b"\n"
-    return MAGIC + b"\1\0" + len(text).to_bytes(2, "little") + text
+    return NPY_MAGIC + b"\1\0" + len(text).to_bytes(2, "little") + text
 
 
 def create(path: Path, specs: dict[str, Spec], metadata: dict[str, str]) -> list[Sink]:

@@ -15,10 +15,8 @@ from outsize.storage.base import Source
 from outsize.storage.chunked import CELL, StreamSource
 from outsize.storage.contents import Contents, NotNumeric, Options, damaged, describe, parsing
 from outsize.storage.files import File
-from outsize.storage.formats import npy
+from outsize.storage.formats import ZIP_MEMBER, npy
 from outsize.storage.raw import Placement
-
-MAGICS = (b"PK\3\4", b"PK\5\6")
 
 _INPUT = 32 * 1024
 _LANDMARKS = 16  # at most, of 40 to 70 KiB each
@@ -130,7 +128,7 @@ def _list_member(file: File, key: str, member: zipfile.ZipInfo) -> dict[Any, Any
     if member.flag_bits & 1 or member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
         raise StorageError(f"{name} is encrypted, or compressed by other means than deflate. Unzip it first.")
     local = file.read(member.header_offset, 30) if 0 <= member.header_offset < file.size else b""
-    if len(local) < 30 or not local.startswith(MAGICS[0]):
+    if len(local) < 30 or not local.startswith(ZIP_MEMBER):
         raise damaged(name, "it is not where the archive's directory says")
     start = member.header_offset + 30 + sum(struct.unpack("<HH", local[26:]))
 

@@ -31,8 +31,8 @@ from outsize.storage.contents import (
     text_items,
 )
 from outsize.storage.files import changed
-from outsize.storage.formats.zarr import stores
-from outsize.storage.formats.zarr.stores import DOCUMENTS, Folder, Remote, Store, brief, chunk_key, join
+from outsize.storage.formats.zarr import DOCUMENTS, stores
+from outsize.storage.formats.zarr.stores import Folder, Remote, Store, brief, chunk_key, join
 
 _CHECKED_CHUNKS = 256  # by `check`; each read looks at its own
 

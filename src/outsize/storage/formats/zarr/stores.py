@@ -18,8 +18,8 @@ from urllib.parse import quote
 from outsize.errors import StorageError
 from outsize.storage.contents import MAX_JSON, damaged, optional
 from outsize.storage.files import PARTIAL, changed, reading, stamp
+from outsize.storage.urls import without_query
 
-DOCUMENTS = ("zarr.json", ".zarray", ".zgroup")
 PATIENCE = 15.0  # the seconds to wait for a first reply, besides one for each MiB; each retry doubles it
 
 _ATTEMPTS = 4
@@ -29,10 +29,6 @@ _RETRIES = {"max_retries": 7, "initial_delay": "100ms", "max_delay": "8s"}
 
 def tensorstore() -> Any:
     return optional("tensorstore", "Zarr", "tensorstore zarr")
-
-
-def is_url(source: object) -> bool:
-    return isinstance(source, str) and re.match(r"[a-zA-Z][a-zA-Z0-9+]+://", source) is not None
 
 
 def brief(error: Exception) -> str:
@@ -157,7 +153,7 @@ class Remote(Store):
     url: str  # without a final slash
 
     def __str__(self) -> str:
-        return self.url.partition("?")[0]  # a query may hold a secret
+        return without_query(self.url)
 
     def child(self, key: str) -> "Remote":
         base, mark, query = self.url.partition("?")

@@ -1,5 +1,6 @@
 """Writing Zarr v3. The documents go last, so that no reader takes a store for whole before it is."""
 
+import contextlib
 import dataclasses
 import errno
 import itertools
@@ -17,8 +18,8 @@ from outsize.storage.chunked import CELL, plan_cells
 from outsize.storage.contents import Spec, check_path_keys
 from outsize.storage.files import no_space, writing
 from outsize.storage.folders import sync_tree
-from outsize.storage.formats.zarr import stores
-from outsize.storage.formats.zarr.stores import DOCUMENTS, Folder, Store, brief, chunk_key, join
+from outsize.storage.formats.zarr import DOCUMENTS, stores
+from outsize.storage.formats.zarr.stores import Folder, Remote, Store, brief, chunk_key, join
 
 # Beyond Zarr's own dtypes, those that TensorStore has.
 _EXTENSIONS = (
@@ -58,6 +59,27 @@ class Draft:
     def finish(self) -> None:
         for key in sorted(self._documents, reverse=True):  # the root is the last
             self.store.put(join(key, "zarr.json"), json.dumps(self._documents[key], indent=2).encode())
+
+
+def make_room(store: Remote, *, overwrite: bool) -> None:
+    """Make sure that nothing is at the address, which may mean deleting what a killed save left."""
+    if any(store.get(key) is not None for key in DOCUMENTS):
+        raise StorageError(
+            f"{store} exists, and a remote store cannot be replaced in one step, even with "
+            "overwrite=True. Save under a new name, or delete it first."
+        )
+    if store.keys():
+        if not overwrite:
+            raise StorageError(
+                f"{store} holds objects, perhaps of a save that was killed. "
+                "Pass overwrite=True to delete them."
+            )
+        store.clear()
+
+
+def abandon(store: Remote) -> None:
+    with contextlib.suppress(StorageError):  # what stopped the save says more
+        store.clear()
 
 
 class _Array(Sink):

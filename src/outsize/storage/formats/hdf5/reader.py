@@ -1,14 +1,8 @@
-"""HDF5 and NetCDF-4, through h5py.
-
-h5py lets one thread work at a time, so it is asked where the bytes are wherever that is enough: contiguous
-datasets are read and written as raw data, and deflated chunks are inflated here. No file stays open.
-"""
+"""Reading HDF5 and NetCDF-4."""
 
 import contextlib
 import dataclasses
 import functools
-import io
-import threading
 import zlib
 from collections.abc import Hashable, Iterator
 from pathlib import Path
@@ -17,73 +11,42 @@ from typing import Any
 import numpy as np
 
 from outsize.errors import StorageError
-from outsize.storage import boxes, cf, system
-from outsize.storage.base import Index, Sink, Source
+from outsize.storage import boxes, cf
+from outsize.storage.base import Source
 from outsize.storage.boxes import Shape
-from outsize.storage.chunked import ChunkedSource, Decoder, plan_cells
+from outsize.storage.chunked import ChunkedSource, Decoder
 from outsize.storage.contents import (
     MAX_DEPTH,
     MAX_MEMBERS,
     Contents,
     NotNumeric,
     Options,
-    Spec,
-    check_path_keys,
     damaged,
     describe,
     optional,
-    parsing,
     require_numeric,
     text_items,
 )
-from outsize.storage.files import File, resolve, sync_path, write_from, writing
-from outsize.storage.formats import npy
-from outsize.storage.raw import WRITE_BEHIND, Placement, RawSink, RawSource
-
-MAGIC = b"\x89HDF\r\n\x1a\n"
-can_name = npy.can_name
+from outsize.storage.files import File, resolve
+from outsize.storage.formats.hdf5.library import OPEN_FILE, load_h5py, opened
+from outsize.storage.raw import Placement, RawSource
 
 _DEFLATE, _SHUFFLE, _FLETCHER32 = 1, 2, 3
 _SMALL_CHUNK = 16 * 1024  # below this, Python's time for each chunk outweighs inflating in parallel
 _PIECE = 32 * 1024
-_OPEN_FILE = 640 * 1024  # what the library allocates for an open file, and a few pieces
 _BARE_DIMENSION = b"This is a netCDF dimension but not a netCDF variable"
 _RENAMED = "_nc4_non_coord_"  # NetCDF-4's prefix for a variable that shares its name with a dimension
-_writing = threading.Lock()
-
-
-def _h5py() -> Any:
-    return optional("h5py", "HDF5 or NetCDF-4")
-
-
-def has_signature(file: File) -> bool:
-    """The signature is at the start, or after a user block of 512 bytes times a power of two."""
-    return any(file.read(at, 8) == MAGIC for at in (0, *(2**k for k in range(9, file.size.bit_length()))))
-
-
-@contextlib.contextmanager
-def _opened(file: File, name: object) -> Iterator[Any]:
-    h5py = _h5py()
-    with file.opened(), parsing(name):
-        try:
-            root = h5py.File(file.path, "r", rdcc_nbytes=0)
-        except BlockingIOError as error:
-            raise StorageError(
-                f"{file.path} is locked by a program that writes it. Close it there."
-            ) from error
-        with root:
-            yield root
 
 
 def read_contents(file: File, options: Options) -> Contents:
-    with _opened(file, file.path) as root:
+    with opened(file, file.path) as root:
         key = options.key or ""
-        direct = key and isinstance(root.get(key), _h5py().Dataset) and not _is_dimension(root[key])
+        direct = key and isinstance(root.get(key), load_h5py().Dataset) and not _is_dimension(root[key])
         paths = {key: key} if direct else dict(list_datasets(root, file.path))
         metadata = text_items({name: _attribute(root, name) for name in root.attrs})
 
     def open_member(key: str) -> Source:
-        with _opened(file, describe(file.path, key)) as root:
+        with opened(file, describe(file.path, key)) as root:
             dataset = root[paths[key]]
             linked = dataset.file != root
             holder = File.snapshot(resolve(dataset.file.filename)) if linked else file
@@ -104,7 +67,7 @@ def _is_dimension(dataset: Any) -> bool:
 
 def list_datasets(root: Any, name: object) -> Iterator[tuple[str, str]]:
     """The key and the path of each dataset under a group. Links are followed, but not in circles."""
-    h5py, count = _h5py(), 0
+    h5py, count = load_h5py(), 0
     pending: list[tuple[str, tuple[Any, ...]]] = [("", (root,))]
     while pending:
         prefix, lineage = pending.pop()
@@ -123,7 +86,7 @@ def list_datasets(root: Any, name: object) -> Iterator[tuple[str, str]]:
 def open_dataset(file: File, dataset: Any, name: str, options: Options) -> Source:
     dtype = numeric_dtype(dataset, name)
     # A type with unusual padding or precision shows in NumPy as the nearest usual one.
-    plain = dataset.id.get_type() == _h5py().h5t.py_create(dataset.dtype, logical=True)
+    plain = dataset.id.get_type() == load_h5py().h5t.py_create(dataset.dtype, logical=True)
     offset = dataset.id.get_offset()
     stored: Source
     if plain and offset is not None and 0 < dataset.id.get_storage_size() == dataset.nbytes:
@@ -163,14 +126,14 @@ class _Dataset(ChunkedSource):
             and boxes.count_bytes(self.chunks, dtype) >= _SMALL_CHUNK
         )
         cells = 2 * boxes.count_bytes(self.cell, dtype) if self.inflates else self.layout.workspace
-        self.layout = dataclasses.replace(self.layout, workspace=cells + _OPEN_FILE)
+        self.layout = dataclasses.replace(self.layout, workspace=cells + OPEN_FILE)
         self.others = [File.snapshot(path) for path in _other_files(dataset, file.path, name)]
 
     @contextlib.contextmanager
     def decoding(self) -> Iterator[Decoder]:
-        with _opened(self.file, self.name) as root:
+        with opened(self.file, self.name) as root:
             for code in self.filters:
-                if not _h5py().h5z.filter_avail(code):
+                if not load_h5py().h5z.filter_avail(code):
                     optional("hdf5plugin", f"{self.name}, with its HDF5 filter {code},")
             yield functools.partial(self._decode, root[self.inner_path])
         for other in self.others:
@@ -245,88 +208,3 @@ def _other_files(dataset: Any, path: Path, name: str) -> list[Path]:
                 )
             found.add(resolve(next(filter(Path.is_file, places))))
     return sorted(found)
-
-
-class _DeferringErrors(io.FileIO):
-    """Raises a failed write only on closing, since the library cannot close a file after seeing one."""
-
-    failure: OSError | None = None
-
-    def write(self, data: Any) -> int:
-        memory = memoryview(data).cast("B")
-        try:
-            write_from(self.fileno(), memory, self.tell())
-        except OSError as error:
-            self.failure = error
-        self.seek(len(memory), io.SEEK_CUR)
-        return len(memory)
-
-    def truncate(self, size: int | None = None) -> int:
-        try:
-            return super().truncate(size)
-        except OSError as error:
-            self.failure = error
-            return 0
-
-    def __exit__(self, *exception: Any) -> None:
-        self.close()
-        if self.failure:
-            raise self.failure
-
-
-def create(path: Path, specs: dict[str, Spec], metadata: dict[str, str]) -> list[Sink]:
-    """All space is claimed now, so that the disk cannot fill up under the library later."""
-    h5py = _h5py()
-    check_path_keys(specs)
-    offsets = {}
-    with _DeferringErrors(path, "x+") as draft, h5py.File(draft, "w") as root:
-        root.attrs.update(metadata)
-        for key, spec in specs.items():
-            properties = h5py.h5p.create(h5py.h5p.DATASET_CREATE)
-            properties.set_alloc_time(h5py.h5d.ALLOC_TIME_EARLY)
-            chunks = spec.chunks if spec.shape and 0 not in spec.shape else None
-            dataset = root.create_dataset(
-                key, spec.shape, spec.dtype, chunks=chunks, dcpl=properties, fill_time="never"
-            )
-            if not spec.shape:
-                dataset[()] = np.zeros((), spec.dtype)  # h5py does not allocate a scalar early
-            offsets[key] = dataset.id.get_offset() if dataset.size else 0  # None if it has chunks
-    file = File(path, path.stat().st_size)
-    with open(path, "r+b") as stream:
-        system.allocate(stream.fileno(), file.size)
-    return [
-        _ChunkedSink(file, key, specs[key])
-        if offset is None
-        else RawSink(file, Placement.dense(offset, specs[key].shape, specs[key].dtype))
-        for key, offset in offsets.items()
-    ]
-
-
-class _ChunkedSink(Sink):
-    shared = False
-
-    def __init__(self, file: File, key: str, spec: Spec) -> None:
-        self.file, self.key, self.shape, self.dtype = file, key, spec.shape, spec.dtype
-        self.cell, layout = plan_cells(spec.shape, spec.dtype, spec.chunks)
-        self.layout = dataclasses.replace(layout, workspace=layout.workspace + _OPEN_FILE)
-        self._unsent = 0
-
-    def write(self, start: Index, block: np.ndarray) -> None:
-        block, path = np.asarray(block), self.file.path
-        # A cache of one cell makes the library write whole chunks, not each of their rows.
-        cache = boxes.count_bytes(self.cell, self.dtype)
-        with _writing, writing(path, self.file.size), _h5py().File(path, "r+", rdcc_nbytes=cache) as root:
-            dataset = root[self.key]
-            for corner, place in boxes.cut(start, block.shape, self.cell):
-                values = np.empty(block[place].shape, self.dtype)
-                boxes.narrow(block[place], values, f"A block for {path}")
-                dataset[boxes.slices(corner, values.shape)] = values
-            root.flush()
-            self._unsent += block.nbytes
-            if self._unsent >= WRITE_BEHIND:
-                self._unsent = 0
-                system.write_behind(root.id.get_vfd_handle())
-
-    def sync(self) -> None:
-        with writing(self.file.path, self.file.size):
-            sync_path(self.file.path)

@@ -1,0 +1,16 @@
+"""Telling addresses from paths."""
+
+import re
+
+
+def is_url(source: object) -> bool:
+    return isinstance(source, str) and re.match(r"[a-zA-Z][a-zA-Z0-9+]+://", source) is not None
+
+
+def is_remote(source: object) -> bool:
+    return is_url(source) and not str(source).startswith("file://")
+
+
+def without_query(url: str) -> str:
+    """The address for messages, since a query may hold a secret."""
+    return url.partition("?")[0]
