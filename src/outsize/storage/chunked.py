@@ -46,11 +46,8 @@ class ChunkedSource(Source):
         self, shape: Index, dtype: np.dtype, chunks: Index | None, name: str, target: int = CELL
     ) -> None:
         require_numeric(dtype, name)
-        self.shape, self.dtype, self.name = (
-            checked_shape(shape, dtype.itemsize, name),
-            boxes.native(dtype),
-            name,
-        )
+        self.shape = checked_shape(shape, dtype.itemsize, name)
+        self.dtype, self.name = boxes.native(dtype), name
         self.cell, self.layout = plan_cells(self.shape, dtype, chunks, target)
 
     @abc.abstractmethod

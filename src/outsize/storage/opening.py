@@ -200,11 +200,10 @@ def _select(contents: Contents, key: str | None, name: str) -> Any:
             refusal = error
     if refusal and not arrays:
         raise refusal
-    if key is None and (structure := contents.metadata.get(trees.STRUCTURE)):
-        saved: list[str] = []
-        trees.unflatten(structure, saved.append, name)
-        if set(saved) == set(arrays):  # else another program has added or removed some
-            return trees.unflatten(structure, arrays.__getitem__, name)
+    structure = contents.metadata.get(trees.STRUCTURE) if key is None else None
+    # The names differ if another program has added or removed arrays.
+    if structure and set(trees.leaf_names(structure, name)) == set(arrays):
+        return trees.unflatten(structure, arrays.__getitem__, name)
     return arrays
 
 

@@ -73,5 +73,11 @@ def unflatten(structure: str, leaf: Callable[[str], Any], name: str) -> Any:
     return build(stored.get("tree", ...), 0)
 
 
+def leaf_names(structure: str, name: str) -> list[str]:
+    names: list[str] = []
+    unflatten(structure, names.append, name)
+    return names
+
+
 def _is_item(item: Any) -> bool:
     return isinstance(item, list) and len(item) == 2 and isinstance(item[0], str | int)

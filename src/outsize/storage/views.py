@@ -1,5 +1,6 @@
 """Stored arrays seen in another shape, without a copy."""
 
+import bisect
 import itertools
 import math
 from collections.abc import Hashable, Iterator, Sequence
@@ -7,7 +8,7 @@ from collections.abc import Hashable, Iterator, Sequence
 import numpy as np
 
 from outsize.storage.base import Index, Layout, Loan, Sink, Source
-from outsize.storage.boxes import dot, narrow, slices
+from outsize.storage.boxes import Shape, dot, narrow, slices
 from outsize.storage.memory import MemorySource
 from outsize.storage.raw import Placement, RawSource
 
@@ -68,28 +69,38 @@ class Concatenation(_View):
 
     def __init__(self, parts: Sequence[Source], axis: int, dtype: np.dtype) -> None:
         self.axis = axis
-        self.ends = np.cumsum([part.shape[axis] for part in parts])
-        shape = parts[0].shape
-        super().__init__(parts, (*shape[:axis], int(self.ends[-1]), *shape[axis + 1 :]), dtype)
+        self.edges = [0, *itertools.accumulate(part.shape[axis] for part in parts)]
+        super().__init__(parts, self._along(parts[0].shape, self.edges[-1]), dtype)
 
-    def _pieces(self, start: Index, size: Index) -> Iterator[tuple[Source, list[int], list[int], int]]:
+    def _along(self, index: Index, value: int) -> Shape:
+        return *index[: self.axis], value, *index[self.axis + 1 :]
+
+    def _pieces(self, start: Index, size: Index) -> Iterator[tuple[Source, Shape, Shape, int]]:
         """Each part that a box meets, the box within it, and where that starts in the whole box."""
-        axis = self.axis
-        low, high = start[axis], start[axis] + size[axis]
-        for i in range(np.searchsorted(self.ends, low, "right"), np.searchsorted(self.ends, high) + 1):
-            first = int(self.ends[i]) - self.parts[i].shape[axis]
-            corner, lengths = list(start), list(size)
-            corner[axis] = max(low - first, 0)
-            lengths[axis] = min(high, int(self.ends[i])) - first - corner[axis]
-            yield self.parts[i], corner, lengths, first + corner[axis] - low
+        edges, first, last = self.edges, start[self.axis], start[self.axis] + size[self.axis]
+        for k in range(bisect.bisect_right(edges, first) - 1, bisect.bisect_left(edges, last)):
+            low, high = max(first, edges[k]), min(last, edges[k + 1])
+            if low < high:
+                corner, lengths = self._along(start, low - edges[k]), self._along(size, high - low)
+                yield self.parts[k], corner, lengths, low - first
 
     def read(self, start: Index, out: np.ndarray) -> None:
         for part, corner, size, at in self._pieces(start, out.shape):
-            part.read(corner, out[slices([at * (axis == self.axis) for axis in range(out.ndim)], size)])
+            part.read(corner, out[slices(self._along([0] * out.ndim, at), size)])
 
     def lend(self, start: Index, size: Index) -> Loan | None:
-        (part, corner, _, _), *more = self._pieces(start, size)
-        return None if more or part.dtype != self.dtype else part.lend(corner, size)
+        match list(self._pieces(start, size)):
+            case [(part, corner, _, _)] if part.dtype == self.dtype:
+                return part.lend(corner, size)
+        return None
+
+    def take(self, rows: np.ndarray, start: Index, out: np.ndarray) -> None:
+        if self.axis != 0:
+            return super().take(rows, start, out)
+        cuts = np.searchsorted(rows, self.edges)
+        for k in np.flatnonzero(np.diff(cuts)):
+            place = slice(cuts[k], cuts[k + 1])
+            self.parts[k].take(rows[place] - self.edges[k], start, out[place])
 
     def prefetch(self, start: Index, size: Index) -> None:
         for part, corner, lengths, _ in self._pieces(start, size):

@@ -62,8 +62,9 @@ def parse_header(read: Callable[[int, int], bytes], name: str) -> Placement:
             f"{name} holds pickled Python objects, which are never loaded. Save it with a numeric dtype."
         )
     shape = checked_shape(shape, dtype.itemsize, name)
-    strides = boxes.c_strides(shape[::-1], dtype.itemsize)[::-1] if fortran else None
-    return Placement(first + length, shape, dtype, strides or boxes.c_strides(shape, dtype.itemsize))
+    if fortran:
+        return Placement(first + length, shape, dtype, boxes.c_strides(shape[::-1], dtype.itemsize)[::-1])
+    return Placement.dense(first + length, shape, dtype)
 
 
 def fields(whole: Placement, key: str | None = None) -> Iterator[tuple[str | None, Placement]]:

@@ -68,9 +68,7 @@ def _check_offsets(header: dict[str, Any], file: File, data_start: int) -> None:
     """The tensors must cover the data exactly, as the format demands: it has no other checksum."""
     for key, entry in header.items():
         match entry:
-            case {"dtype": str(), "shape": _, "data_offsets": [low, high]} if is_count(low) and is_count(
-                high
-            ):
+            case {"dtype": str(), "shape": _, "data_offsets": [_, _] as ends} if all(map(is_count, ends)):
                 pass
             case _:
                 raise damaged(describe(file.path, key), "it lacks a dtype, a shape or two offsets")

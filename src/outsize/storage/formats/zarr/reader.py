@@ -102,8 +102,7 @@ def _remote_keys(root: _Node, metadata: dict[str, str]) -> list[str]:
     store, keys = root.store, list[str]()
     assert isinstance(store, Remote)
     if trees.STRUCTURE in metadata:
-        trees.unflatten(metadata[trees.STRUCTURE], keys.append, str(store))
-        return keys
+        return trees.leaf_names(metadata[trees.STRUCTURE], str(store))
     with parsing(store):
         if consolidated := root.metadata.get("consolidated_metadata"):
             return sorted(consolidated["metadata"])
