@@ -113,6 +113,67 @@ def test_a_flipped_bit_in_compressed_data_is_an_error(tmp_path, name):
             load(open_x(path))
 
 
+def write_virtual(path, file, key="x"):
+    with h5py.File(path, "w") as root:
+        layout = h5py.VirtualLayout(X.shape, X.dtype)
+        layout[:] = h5py.VirtualSource(str(file), key, X.shape)
+        root.create_virtual_dataset("x", layout)
+
+
+@pytest.mark.parametrize("file", ["a.h5", "/moved/away/a.h5", "middle.h5"])
+def test_the_sources_of_a_virtual_dataset_are_found_and_watched(tmp_path, file):
+    write_hdf5(tmp_path / "a.h5")
+    write_virtual(tmp_path / "middle.h5", "a.h5")
+    write_virtual(tmp_path / "x.h5", file)
+    source = open_x(tmp_path / "x.h5")
+    assert_same(load(source), X)
+    (tmp_path / "a.h5").unlink()
+    with pytest.raises(StorageError, match=r"a\.h5 was deleted"):
+        load(source)
+
+
+@pytest.mark.parametrize(
+    ("file", "key", "message"),
+    [
+        ("inner/a.h5", "x", r"inner/a\.h5, which is missing"),
+        ("a.h5", "y", r"'y' in .*a\.h5, which lacks it"),
+        (".", "y", r"'y' in .*x\.h5, which lacks it"),
+        ("middle.h5", "x", r"gone\.h5, which is missing"),
+    ],
+)
+def test_a_virtual_dataset_is_not_filled_in_for_a_lost_source(tmp_path, file, key, message):
+    write_hdf5(tmp_path / "a.h5")
+    write_virtual(tmp_path / "middle.h5", "gone.h5")
+    write_virtual(tmp_path / "x.h5", file, key)
+    with pytest.raises(StorageError, match=message):
+        open_x(tmp_path / "x.h5")
+
+
+def test_a_virtual_source_in_the_working_directory_is_missed_after_leaving_it(tmp_path, monkeypatch):
+    (tmp_path / "inner").mkdir()
+    monkeypatch.chdir(tmp_path)
+    write_hdf5("a.h5")
+    write_virtual("inner/x.h5", "a.h5")
+    source = open_x(tmp_path / "inner/x.h5")
+    assert_same(load(source), X)
+    monkeypatch.chdir("/")
+    with pytest.raises(StorageError, match=r"a\.h5"):
+        load(source)
+
+
+def test_external_storage_that_is_cut_short_is_not_read_as_zeros(tmp_path):
+    first, rest = tmp_path / "first", tmp_path / "rest"
+    first.write_bytes(b"head" + X[:100].tobytes())
+    X[100:].tofile(rest)
+    with h5py.File(tmp_path / "x.h5", "w") as file:
+        external = [(first, 4, X[:100].nbytes), (rest, 0, h5py.h5f.UNLIMITED)]
+        file.create_dataset("x", X.shape, X.dtype, external=external)
+    assert_same(load(open_x(tmp_path / "x.h5")), X)
+    os.truncate(rest, X[100:].nbytes - 1)
+    with pytest.raises(StorageError, match="rest is damaged: it is truncated"):
+        open_x(tmp_path / "x.h5")
+
+
 def npy_with(header):
     return b"\x93NUMPY\2\0" + len(header).to_bytes(4, "little") + header.encode() + bytes(64)
 

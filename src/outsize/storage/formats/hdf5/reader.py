@@ -5,12 +5,10 @@ import dataclasses
 import functools
 import zlib
 from collections.abc import Hashable, Iterator
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from outsize.errors import StorageError
 from outsize.storage import boxes, cf
 from outsize.storage.base import Source
 from outsize.storage.boxes import Shape
@@ -28,6 +26,7 @@ from outsize.storage.contents import (
     text_items,
 )
 from outsize.storage.files import File, resolve
+from outsize.storage.formats.hdf5.backing import backing_files
 from outsize.storage.formats.hdf5.library import OPEN_FILE, load_h5py, opened
 from outsize.storage.raw import Placement, RawSource
 
@@ -127,7 +126,7 @@ class _Dataset(ChunkedSource):
         )
         cells = 2 * boxes.count_bytes(self.cell, dtype) if self.inflates else self.layout.workspace
         self.layout = dataclasses.replace(self.layout, workspace=cells + OPEN_FILE)
-        self.others = [File.snapshot(path) for path in _other_files(dataset, file.path, name)]
+        self.others = backing_files(dataset, file.path, name)
 
     @contextlib.contextmanager
     def decoding(self) -> Iterator[Decoder]:
@@ -193,18 +192,3 @@ def _inflate_exactly(data: bytes, length: int) -> np.ndarray | None:
         inflated[filled : filled + len(piece)] = np.frombuffer(piece, np.uint8)
         consumed, filled = consumed + len(given) - len(inflater.unconsumed_tail), filled + len(piece)
     return inflated if filled == length else None
-
-
-def _other_files(dataset: Any, path: Path, name: str) -> list[Path]:
-    """The files that a virtual or external dataset takes its values from. HDF5 fills in for absent ones."""
-    found = {resolve(entry[0]) for entry in dataset.external or ()}
-    for entry in dataset.virtual_sources() if dataset.is_virtual else ():
-        given = Path(entry.file_name)
-        if entry.file_name != "." and "%b" not in entry.file_name:
-            places = [path.parent / given, path.parent / given.name, given]
-            if not any(map(Path.is_file, places)):
-                raise StorageError(
-                    f"{name} takes values from {given}, which is missing. Put it beside {path}."
-                )
-            found.add(resolve(next(filter(Path.is_file, places))))
-    return sorted(found)
