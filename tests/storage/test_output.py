@@ -79,6 +79,18 @@ def test_boxes_from_threads_and_copies(tmp_path, suffix, chunks):
         assert source.layout.chunks == (16, 30 if suffix == ".zarr" else 7)
 
 
+def test_chunked_and_contiguous_datasets_are_written_at_once(tmp_path, monkeypatch):
+    path, pwrite = tmp_path / "x.h5", os.pwrite
+    tree = {"table": sample((8, 4)), "vector": sample((8,), seed=1)}
+    with Output(path, tree, chunks=(2, 4)) as output:
+        table, vector = output.sinks
+        monkeypatch.setattr(os, "pwrite", lambda *args: table.write((0, 0), tree["table"]) or pwrite(*args))
+        vector.write((0,), tree["vector"])
+        output.publish()
+    for key, want in tree.items():
+        assert_same(reference(path, key), want)
+
+
 @pytest.mark.parametrize("suffix", CONTAINERS)
 def test_trees_keep_their_nesting_and_metadata(tmp_path, suffix):
     path, point = tmp_path / f"x{suffix}", collections.namedtuple("Point", "y x")

@@ -90,7 +90,12 @@ class _ChunkedSink(Sink):
         block, path = np.asarray(block), self.file.path
         # A cache of one cell makes the library write whole chunks, not each of their rows.
         cache = boxes.count_bytes(self.cell, self.dtype)
-        with _writing, writing(path, self.file.size), load_h5py().File(path, "r+", rdcc_nbytes=cache) as root:
+        with (
+            _writing,
+            writing(path, self.file.size),
+            # The library would fail on the lock that is held while a contiguous dataset is written.
+            load_h5py().File(path, "r+", rdcc_nbytes=cache, locking=False) as root,
+        ):
             dataset = root[self.key]
             for corner, place in boxes.cut(start, block.shape, self.cell):
                 values = np.empty(block[place].shape, self.dtype)
