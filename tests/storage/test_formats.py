@@ -257,6 +257,15 @@ def test_the_only_record_variable_of_netcdf3_is_not_padded(tmp_path, records):
     assert_reads_as(open_source(tmp_path / "x.nc", "v"), sample((records, 3), "i2"))
 
 
+def test_netcdf3_attributes_may_have_any_name(tmp_path):
+    with netCDF4.Dataset(tmp_path / "x.nc", "w", format="NETCDF3_CLASSIC") as file:
+        variable = file.createVariable("v", "f4", [file.createDimension("x", 3)])
+        variable[:] = sample((3,))
+        variable.setncattr("data", f4([7, 8, 9]))
+        file.setncatts(dict.fromkeys(["mode", "variables", "dimensions", "fp"], "text"))
+    assert_same(load(open_source(tmp_path / "x.nc", "v")), sample((3,)))
+
+
 def test_open_objects_of_h5py_and_xarray(tmp_path):
     want = sample((30, 8))
     with (

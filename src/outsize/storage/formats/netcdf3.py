@@ -17,12 +17,7 @@ from outsize.storage.raw import Placement
 def read_contents(file: File, options: Options) -> Contents:
     if file.read(0, 4) == b"CDF\5":
         raise StorageError(f"{file.path} is CDF-5, which SciPy cannot read. Convert it with: nccopy -k nc4")
-    scipy_io = optional("scipy.io", "Reading NetCDF-3")
-    with (
-        parsing(file.path),
-        open(file.path, "rb") as stream,
-        scipy_io.netcdf_file(stream, mmap=True) as dataset,
-    ):
+    with parsing(file.path), open(file.path, "rb") as stream, _parser()(stream, mmap=True) as dataset:
         # Nothing may refer to the map when the dataset closes.
         headers = {key: _locate(variable) for key, variable in dataset.variables.items()}
 
@@ -38,6 +33,18 @@ def read_contents(file: File, options: Options) -> Contents:
             for key in headers
         }
     )
+
+
+@functools.cache
+def _parser() -> Any:
+    netcdf_file: Any = optional("scipy.io", "Reading NetCDF-3").netcdf_file
+
+    class Parser(netcdf_file):
+        def _read_att_array(self) -> dict[str, Any]:
+            # SciPy sets each on its own objects, where one named "data" would pass for the values.
+            return {key: value for key, value in super()._read_att_array().items() if key in cf.ATTRIBUTES}
+
+    return Parser
 
 
 def _locate(variable: Any) -> tuple[Placement, dict[str, Any]]:
