@@ -104,6 +104,12 @@ def test_what_is_saved_to_s3_opens_in_zarr_python(s3, prefix, tmp_path):
     assert_same(load(open_source(f"s3://bucket/{prefix}", "w/0")), WANT)
 
 
+def test_a_question_mark_in_an_s3_path_starts_no_query(s3, prefix):
+    [source] = save(f"s3://bucket/why?/{prefix}", {"w": WANT})
+    assert keys(s3, "why") == [f"why?/{prefix}/{key}" for key in ("w/c/0/0", "w/zarr.json", "zarr.json")]
+    assert_same(load(source), WANT)
+
+
 def test_an_unfinished_save_cannot_be_opened_and_is_removed(s3, prefix):
     url = f"s3://bucket/{prefix}"
     s3.client.put_object(Bucket="bucket", Key=f"{prefix}.other", Body=b"")

@@ -156,8 +156,10 @@ class Remote(Store):
         return without_query(self.url)
 
     def child(self, key: str) -> "Remote":
+        if not self.is_http:  # where "?" is a character like any other
+            return Remote(join(self.url, key))
         base, mark, query = self.url.partition("?")
-        return Remote(join(base, quote(key) if self.is_http else key) + mark + query)
+        return Remote(join(base, quote(key)) + mark + query)
 
     @property
     def is_http(self) -> bool:
