@@ -48,9 +48,8 @@ def open_source(
     if dtype is None:
         tables = [_read_contents(part, options) for part in parts]
     else:
-        tables = [
-            npy.read_headerless(_regular_file(resolve(_local(part))), dtype, shape, offset) for part in parts
-        ]
+        files = [_regular_file(resolve(_local(part))) for part in parts]
+        tables = [npy.read_headerless(file, dtype, shape, offset) for file in files]
     return _select(tables[0] if len(tables) == 1 else _join(tables, names), key, names[0])
 
 
