@@ -98,7 +98,7 @@ class Concatenation(_View):
         if self.axis != 0:
             return super().take(rows, start, out)
         cuts = np.searchsorted(rows, self.edges)
-        for k in np.flatnonzero(np.diff(cuts)):
+        for k in np.flatnonzero(np.diff(cuts)).tolist():
             place = slice(cuts[k], cuts[k + 1])
             self.parts[k].take(rows[place] - self.edges[k], start, out[place])
 
