@@ -16,7 +16,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from outsize.errors import StorageError
-from outsize.storage import open_source, system
+from outsize.storage import open_source, pages, system
 from tests.storage.helpers import assert_same, load, sample, save
 
 X = sample((300, 40))
@@ -75,12 +75,12 @@ def test_a_file_that_changes_after_opening(tmp_path, name, how):
 
 def test_a_file_that_shrinks_while_it_is_mapped_without_a_lease_is_not_a_bus_error(tmp_path, monkeypatch):
     np.save(tmp_path / "x.npy", X)
-    source, load_pages = open_source(tmp_path / "x.npy"), system.load_pages
+    source, load_pages = open_source(tmp_path / "x.npy"), pages.load_pages
     monkeypatch.setattr(
         system, "WriterBar", Mock(**{"is_scarce.return_value": False, "return_value.is_too_late": False})
     )
     monkeypatch.setattr(
-        system, "load_pages", lambda *bounds: (os.truncate(source.path, 0), load_pages(*bounds))
+        pages, "load_pages", lambda *bounds: (os.truncate(source.path, 0), load_pages(*bounds))
     )
     with pytest.raises(StorageError, match="truncated"):
         source.lend((0, 0), X.shape)

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.lib.array_utils import byte_bounds
 from numpy.typing import DTypeLike
 
-from outsize.storage import boxes, system
+from outsize.storage import boxes, pages
 from outsize.storage.base import Index, Layout, Loan, Sink, Source
 from outsize.storage.boxes import ALIGNMENT, WINDOW, WORKSPACE
 from outsize.storage.chunked import digest
@@ -72,10 +72,10 @@ class MemorySource(Source):
     def _borrow(self, box: np.ndarray) -> Loan:
         """A box of the map, with its pages loaded until it is released."""
         self.check()
-        again = system.map_again(box)
+        again = pages.map_again(box)
         loan = MappedLoan(box if again is None else again)
         with reading(self.path or Path(self.name)):
-            system.load_pages(*byte_bounds(loan.array))
+            pages.load_pages(*byte_bounds(loan.array))
         return loan
 
     def memmap(self) -> np.memmap | None:

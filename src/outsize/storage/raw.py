@@ -10,7 +10,7 @@ import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
 from outsize.errors import StorageError, format_bytes
-from outsize.storage import boxes, system, transfer
+from outsize.storage import boxes, pages, system, transfer
 from outsize.storage.base import Index, Layout, Loan, Sink, Source
 from outsize.storage.boxes import ALIGNMENT, WINDOW, WORKSPACE, Shape, Slices
 from outsize.storage.files import File, changed, sync_path, writing
@@ -104,10 +104,10 @@ class RawSource(Source):
             with self.file.opened() as descriptor:
                 bar = system.WriterBar(descriptor)
                 unless_lent.callback(bar.lift)
-                memory = None if bar.is_too_late else system.map_bytes(descriptor, extents[0].offset, nbytes)
+                memory = None if bar.is_too_late else pages.map_bytes(descriptor, extents[0].offset, nbytes)
                 if memory is None:
                     return None
-                system.load_pages(*byte_bounds(memory))
+                pages.load_pages(*byte_bounds(memory))
             unless_lent.pop_all()
         return MappedLoan(memory.view(self.dtype).reshape(size), bar)
 
@@ -136,7 +136,7 @@ class RawSource(Source):
                 outer, span = extent.segments(transfer.GAP)
                 if outer == 0 or span >= transfer.LONG_RUN:  # else the hints cost as much as the reads
                     for index in np.ndindex(extent.size[:outer]):
-                        system.read_ahead(descriptor, extent.offset + boxes.dot(index, extent.strides), span)
+                        pages.read_ahead(descriptor, extent.offset + boxes.dot(index, extent.strides), span)
 
     def memmap(self) -> np.memmap | None:
         at = self.placement
@@ -167,7 +167,7 @@ class MappedLoan(Loan):
     bar: system.WriterBar | None = None
 
     def release(self) -> None:
-        system.drop_pages(*byte_bounds(self.array))
+        pages.drop_pages(*byte_bounds(self.array))
         if self.bar:
             self.bar.lift()
 
