@@ -220,9 +220,27 @@ class Padded:
         )
 
 
+Layouts = Sequence[tuple[Layout, ...]]  # Those of several arrays.
+
+
 def slots_of(layouts: Sequence[Layout]) -> tuple[int, ...]:
     """The padded shape."""
     return tuple(layout.slots for layout in layouts)
+
+
+def without(layouts: Sequence[Layout], axes: Sequence[int]) -> tuple[Layout, ...]:
+    """The layouts of the other axes."""
+    return tuple(layout for axis, layout in enumerate(layouts) if axis not in axes)
+
+
+def data_in(layouts: Layouts, values: Sequence[Padded]) -> list[Any]:
+    """The padded data of each value, in the given layouts."""
+    return [value.arranged(each).data for each, value in zip(layouts, values, strict=True)]
+
+
+def with_layouts(layouts: Layouts, data: Sequence[Any]) -> list[Padded]:
+    """The inverse of `data_in`."""
+    return [Padded(array, each) for each, array in zip(layouts, data, strict=True)]
 
 
 def common(layouts: Sequence[Layout]) -> Layout:

@@ -10,24 +10,12 @@ from jax.extend.core import JaxprEqn, Var
 
 from outsize.bounded.checks import Fault
 from outsize.bounded.interpreter import Padding, PerStep, Postponed
-from outsize.bounded.layout import Layout, Padded, common
+from outsize.bounded.layout import Layout, Layouts, Padded, common, data_in, with_layouts
 from outsize.bounded.primitives import define_size_p, equations, own_dims
 from outsize.bounded.rules.selection import introduce
 from outsize.bounded.symbols import shape_of, symbols_in
 from outsize.program import compat
 from outsize.program.tracing import trace
-
-Layouts = Sequence[tuple[Layout, ...]]
-
-
-def data_in(layouts: Layouts, values: Sequence[Padded]) -> list[Any]:
-    """The padded data of each value, in the given layouts."""
-    return [value.arranged(each).data for each, value in zip(layouts, values, strict=True)]
-
-
-def with_layouts(layouts: Layouts, data: Sequence[Any]) -> list[Padded]:
-    """The inverse of `data_in`."""
-    return [Padded(array, each) for each, array in zip(layouts, data, strict=True)]
 
 
 def _definitions(jaxpr: Any, operands: Sequence[Any]) -> Iterator[tuple[JaxprEqn, Any]]:

@@ -14,8 +14,7 @@ from jax.extend.core import JaxprEqn
 
 from outsize.bounded.checks import Verdict
 from outsize.bounded.interpreter import Padding
-from outsize.bounded.layout import Layout, Padded
-from outsize.bounded.rules.control import data_in
+from outsize.bounded.layout import Layout, Padded, data_in, with_layouts
 from outsize.program.interpreter import bind
 from outsize.program.tracing import trace
 
@@ -29,7 +28,7 @@ def _replaced(values: Any, places: list[int], new: Any) -> list[Any]:
     return [replacements.get(i, value) for i, value in enumerate(values)]
 
 
-def _shape_of(x: Padded) -> jax.ShapeDtypeStruct:
+def _symbolic_type(x: Padded) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct([layout.dim for layout in x.layouts], x.dtype)
 
 
@@ -54,7 +53,7 @@ class _CustomCall:
         inner = self.padding.detached()
         inner.homes = dict(homes)
         with inner.sizes.explained():
-            program = trace(f, *([_shape_of(x) for x in arg] for arg in args))
+            program = trace(f, *([_symbolic_type(x) for x in arg] for arg in args))
         results = inner.evaluate(program.jaxpr, *(x for arg in args for x in arg))
         Verdict(inner.fault, tuple(inner.complaints)).enforce()
         return results
@@ -94,7 +93,7 @@ class _CustomCall:
             def vjp(operands: list[Any], cotangents: list[Any]) -> Any:
                 return jax.vjp(*self.function(operands))[1](cotangents)
 
-            pulled = self.rewrite(vjp, homes, operands, list(map(Padded, cotangents, layouts)))
+            pulled = self.rewrite(vjp, homes, operands, with_layouts(layouts, cotangents))
             data = data_in([operands[i].layouts for i in self.inputs], pulled)
             blank = jax.tree.map(lambda _: None, operands)
             return (

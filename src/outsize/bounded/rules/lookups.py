@@ -12,7 +12,7 @@ from jax.extend.core import JaxprEqn
 from jax.lax import GatherScatterMode as Mode
 
 from outsize.bounded.interpreter import Padding
-from outsize.bounded.layout import Layout, Padded, slots_of
+from outsize.bounded.layout import Layout, Padded, slots_of, without
 from outsize.bounded.rules.slices import check_in_range, clamped, in_quantile, known, window
 from outsize.bounded.symbols import Dim, shape_of
 from outsize.program.interpreter import bind
@@ -97,9 +97,7 @@ def _as_slices(padding: Padding, eqn: JaxprEqn, x: Padded, indices: Any) -> Padd
         if not x.layouts[axis].is_dynamic:
             start = clamped(start, padding.packed(dim).count, x.layouts[axis])
         x = window(padding, x, axis, start, dim)
-    return Padded(
-        lax.squeeze(x.data, points), tuple(each for axis, each in enumerate(x.layouts) if axis not in points)
-    )
+    return Padded(lax.squeeze(x.data, points), without(x.layouts, points))
 
 
 @Padding.rule("gather")

@@ -11,34 +11,19 @@ from jax.export import is_symbolic_dim
 from jax.extend.core import JaxprEqn
 
 from outsize.bounded.interpreter import Padding
-from outsize.bounded.layout import Layout, Padded, common
+from outsize.bounded.layout import Layout, Padded, common, without
 from outsize.bounded.rules.slotwise import aligned, batched
 from outsize.bounded.symbols import shape_of
 from outsize.program.interpreter import bind, source_line
+from outsize.tiling.reductions import COMBINERS, neutral
 
 
-def _identity(name: str, dtype: Any) -> Any:
-    """The element that the reduction, cumulative operation or search ``name`` ignores."""
-    if name.endswith("prod"):
-        return 1
-    if name.endswith("and"):
-        return ~np.zeros((), dtype)
-    if not name.endswith(("max", "min", "logsumexp", "top_k")):
-        return 0
-    is_min = name.endswith("min")
-    if dtype == np.bool_:
-        return is_min
-    if jnp.issubdtype(dtype, jnp.integer):
-        return np.array(jnp.iinfo(dtype).max if is_min else jnp.iinfo(dtype).min, dtype)
-    if jnp.issubdtype(dtype, jnp.complexfloating):
-        return complex(np.inf, np.inf) if is_min else complex(-np.inf, -np.inf)
-    # Some 8-bit floats have no infinity.
-    largest = np.inf if np.isinf(np.array(np.inf).astype(dtype)) else float(jnp.finfo(dtype).max)
-    return largest if is_min else -largest
-
-
-def _without(layouts: Sequence[Layout], axes: Sequence[int]) -> tuple[Layout, ...]:
-    return tuple(layout for axis, layout in enumerate(layouts) if axis not in axes)
+def _neutralised(x: Padded, combiner: str, axes: Sequence[int]) -> Any:
+    """The data, with the element that ``combiner`` ignores in the padding of ``axes``."""
+    fill = neutral(combiner, x.dtype)
+    if combiner in ("max", "min") and jnp.issubdtype(x.dtype, jnp.complexfloating):
+        fill = np.asarray(complex(fill.real, fill.real), x.dtype)  # The imaginary part breaks ties.
+    return x.masked(fill, axes).data
 
 
 def _check_not_empty(padding: Padding, eqn: JaxprEqn, x: Padded) -> None:
@@ -59,12 +44,12 @@ def _has_initial(padding: Padding, eqn: JaxprEqn) -> bool:
     )
 
 
-@Padding.rule(*(f"reduce_{name}" for name in ("sum", "prod", "max", "min", "and", "or", "xor")))
+@Padding.rule(*(f"reduce_{name}" for name in COMBINERS))
 def _reduce(padding: Padding, eqn: JaxprEqn, x: Padded) -> Padded:
-    name, axes = eqn.primitive.name, eqn.params["axes"]
-    if name in ("reduce_max", "reduce_min") and not _has_initial(padding, eqn):
+    combiner, axes = eqn.primitive.name.removeprefix("reduce_"), eqn.params["axes"]
+    if combiner in ("max", "min") and not _has_initial(padding, eqn):
         _check_not_empty(padding, eqn, x)
-    return Padded(bind(eqn, [x.masked(_identity(name, x.dtype), axes).data])[0], _without(x.layouts, axes))
+    return Padded(bind(eqn, [_neutralised(x, combiner, axes)])[0], without(x.layouts, axes))
 
 
 @Padding.rule("reduce")
@@ -73,7 +58,7 @@ def _custom_reduce(padding: Padding, eqn: JaxprEqn, *operands: Padded) -> list[P
     arrays, layouts = aligned(operands[:half], shape_of(eqn.invars[0]))
     identities = [x.data for x in operands[half:]]
     inputs = [x.masked(identity, axes).data for x, identity in zip(arrays, identities)]
-    return [Padded(data, _without(layouts, axes)) for data in bind(eqn, inputs + identities)]
+    return [Padded(data, without(layouts, axes)) for data in bind(eqn, inputs + identities)]
 
 
 @Padding.rule("argmax", "argmin")
@@ -81,19 +66,19 @@ def _search(padding: Padding, eqn: JaxprEqn, x: Padded) -> Padded:
     (axis,) = eqn.params["axes"]
     _check_not_empty(padding, eqn, x)
     if not x.layouts[axis].slots:
-        return Padded.zeros(_without(x.layouts, [axis]), eqn.params["index_dtype"])
-    (index,) = bind(eqn, [x.masked(_identity(eqn.primitive.name, x.dtype), [axis]).data])
+        return Padded.zeros(without(x.layouts, [axis]), eqn.params["index_dtype"])
+    (index,) = bind(eqn, [_neutralised(x, eqn.primitive.name.removeprefix("arg"), [axis])])
     if not x.layouts[axis].is_packed:
         # Padding wins only if everything ties, and then it is the first slot: position 0 is right.
         earlier = lax.broadcasted_iota(index.dtype, x.data.shape, axis) < jnp.expand_dims(index, axis)
         index = jnp.sum(earlier & x.valid([axis]), axis, dtype=index.dtype)
-    return Padded(index, _without(x.layouts, [axis]))
+    return Padded(index, without(x.layouts, [axis]))
 
 
 @Padding.rule("cumsum", "cumprod", "cummax", "cummin", "cumlogsumexp")
 def _cumulative(padding: Padding, eqn: JaxprEqn, x: Padded) -> Padded:
-    axes = [eqn.params["axis"]]
-    (data,) = bind(eqn, [x.masked(_identity(eqn.primitive.name, x.dtype), axes).data])
+    combiner, axes = eqn.primitive.name.removeprefix("cum"), [eqn.params["axis"]]
+    (data,) = bind(eqn, [_neutralised(x, "max" if combiner == "logsumexp" else combiner, axes)])
     return Padded(data, x.layouts).gated(axes)
 
 
@@ -120,7 +105,7 @@ def _top_k(padding: Padding, eqn: JaxprEqn, x: Padded) -> list[Padded]:
     padding.check(best.count <= source.count, message, source.count)
     # Packed, the padding loses every tie.
     x = x.moved(axis, Layout.packed(source.dim, max(source.slots, best.slots), source.count))
-    results = bind(eqn, [x.masked(_identity("top_k", x.dtype), [axis]).data], k=best.slots)
+    results = bind(eqn, [_neutralised(x, "max", [axis])], k=best.slots)
     return [x.with_axis(axis, best, data) for data in results]
 
 
@@ -141,7 +126,7 @@ def _dot_general(padding: Padding, eqn: JaxprEqn, lhs: Padded, rhs: Padded) -> P
     lhs_axes, rhs_axes = (*lhs_summed, *lhs_batch), (*rhs_summed, *rhs_batch)
     lhs, rhs = _paired(lhs, rhs, lhs_axes, rhs_axes)
     batch = tuple(lhs.layouts[axis] for axis in lhs_batch)
-    layouts = batch + _without(lhs.layouts, lhs_axes) + _without(rhs.layouts, rhs_axes)
+    layouts = batch + without(lhs.layouts, lhs_axes) + without(rhs.layouts, rhs_axes)
     return Padded(bind(eqn, [lhs.data, rhs.data])[0], layouts).gated()
 
 

@@ -10,7 +10,7 @@ from jax import lax
 from jax.extend.core import JaxprEqn
 
 from outsize.bounded.interpreter import Padding
-from outsize.bounded.layout import Layout, Padded, common, slots_of
+from outsize.bounded.layout import Layout, Padded, common, slots_of, without
 from outsize.bounded.rules.slices import window
 from outsize.bounded.rules.slotwise import aligned
 from outsize.bounded.symbols import Dim, shape_of
@@ -53,8 +53,7 @@ def _permuted(x: Padded, order: Sequence[int]) -> Padded:
 
 @Padding.rule("squeeze")
 def _squeeze(padding: Padding, eqn: JaxprEqn, x: Padded) -> Padded:
-    layouts = tuple(each for axis, each in enumerate(x.layouts) if axis not in eqn.params["dimensions"])
-    return Padded(bind(eqn, [x.data])[0], layouts)
+    return Padded(bind(eqn, [x.data])[0], without(x.layouts, eqn.params["dimensions"]))
 
 
 @Padding.rule("rev")
@@ -150,5 +149,4 @@ def _stack(padding: Padding, eqn: JaxprEqn, *operands: Padded) -> Padded:
 
 @Padding.rule("unstack")
 def _unstack(padding: Padding, eqn: JaxprEqn, x: Padded) -> list[Any]:
-    axis = eqn.params["axis"]
-    return [Padded(data, x.layouts[:axis] + x.layouts[axis + 1 :]) for data in bind(eqn, [x.data])]
+    return [Padded(data, without(x.layouts, [eqn.params["axis"]])) for data in bind(eqn, [x.data])]
