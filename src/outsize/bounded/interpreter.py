@@ -1,7 +1,6 @@
 """The interpreter that replaces arrays of symbolic size by padded ones."""
 
 import copy
-import hashlib
 import itertools
 import math
 from collections import defaultdict
@@ -11,13 +10,13 @@ from typing import Any, NoReturn
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax.export import is_symbolic_dim
 from jax.extend.core import JaxprEqn, Var, jaxprs_in_params
 
 from outsize.bounded import symbols
 from outsize.bounded.checks import Complaint, Fault, SizeError
 from outsize.bounded.layout import Layout, Padded
+from outsize.bounded.numbering import Numbering
 from outsize.bounded.primitives import is_dynamic, own_dims
 from outsize.bounded.symbols import Dim, symbols_in
 from outsize.bounded.tracing import Sizes
@@ -65,22 +64,22 @@ class Padding(Interpreter):
         self.homes: dict[str, Layout] = {}
         self.definitions: dict[str, tuple[Any, JaxprEqn]] = {}  # The selector and equation of each symbol.
         self.per_step: dict[str, tuple[Layout, Layout]] = {}  # A scan's steps, and a size's stacked layouts.
-        self._array_sizes: dict[Dim, tuple[Dim, ...]] = {}
-        self._numbers: dict[int, tuple[Any, int]] = {}
-        self._computations: dict[Any, int] = {}
+        self.numbering = Numbering()
+        # The dimensions behind each product that may be negative for an empty selection: see `count`.
+        self._factors: dict[Dim, tuple[Dim, ...]] = {}
 
     def nested(self, fault: Fault) -> "Padding":
         """An interpreter for a body that JAX traces apart, whose values must not leak into this one."""
         inner = copy.copy(self)
         inner.fault, inner.homes, inner.bounds = fault, dict(self.homes), dict(self.bounds)
-        inner.definitions, inner._numbers = dict(self.definitions), dict(self._numbers)
+        inner.definitions, inner.numbering = dict(self.definitions), self.numbering.nested()
         inner.per_step = dict(self.per_step)
         return inner
 
     def detached(self) -> "Padding":
         """An interpreter that knows the same sizes, but holds no value of the current trace."""
         other = Padding(self.sizes)
-        other.bounds, other._array_sizes, other._stack = dict(self.bounds), self._array_sizes, self._stack
+        other.bounds, other._factors, other._stack = dict(self.bounds), self._factors, self._stack
         other.definitions = {name: (None, eqn) for name, (_, eqn) in self.definitions.items()}
         return other
 
@@ -122,7 +121,8 @@ class Padding(Interpreter):
             results = [self._adopt(each) for each in (padded if isinstance(padded, list) else [padded])]
         else:
             self.refuse(eqn)
-        self._number(eqn, operands, results)
+        if _is_plain(eqn):
+            self.numbering.record(eqn, operands, results)
         return results
 
     def _must_wait(self, eqn: JaxprEqn, operands: list[Any]) -> bool:
@@ -177,9 +177,9 @@ class Padding(Interpreter):
         JAX takes every size to be at least 1, so it gives ``x[1:]`` the size ``n - 1``, which for an
         empty ``x`` must count as 0.
         """
-        if dim not in self._array_sizes:
+        if dim not in self._factors:
             return self.value(dim, dtype)
-        return math.prod(jnp.maximum(self.value(each, dtype), 0) for each in self._array_sizes[dim])
+        return math.prod(jnp.maximum(self.value(each, dtype), 0) for each in self._factors[dim])
 
     def extent(self, dim: Dim) -> tuple[int, int]:
         """Limits below and above the value of ``dim``."""
@@ -210,6 +210,7 @@ class Padding(Interpreter):
         )
 
     def _adopt(self, result: Any) -> Any:
+        """Note the sizes that a rule's result brings, and unwrap it if it has none."""
         if not isinstance(result, Padded):
             return result
         dynamic = [result.layouts[axis] for axis in result.dynamic_axes]
@@ -220,34 +221,8 @@ class Padding(Interpreter):
             for rank in range(len(dims)):
                 for factors in itertools.combinations(dims, rank + 1):
                     if is_symbolic_dim(product := math.prod(factors)):
-                        self._array_sizes.setdefault(product, factors)
+                        self._factors.setdefault(product, factors)
         return result.plain()
-
-    def same(self, left: Any, right: Any) -> bool:
-        """Whether two values are certainly equal, because they were computed alike."""
-        return self._identify(left) == self._identify(right)
-
-    def _identify(self, value: Any) -> Any:
-        if id(value) in self._numbers:
-            return self._numbers[id(value)][1]
-        if isinstance(value, Padded | jax.core.Tracer) or jnp.issubdtype(
-            jax.typeof(value).dtype, jax.dtypes.extended
-        ):
-            key: Any = object()
-        else:
-            array = np.asarray(value)
-            key = array.dtype, array.shape, hashlib.sha256(array.tobytes()).digest()
-        self._numbers[id(value)] = value, self._computations.setdefault(key, len(self._computations))
-        return self._numbers[id(value)][1]
-
-    def _number(self, eqn: JaxprEqn, operands: list[Any], results: list[Any]) -> None:
-        """Give results that are computed alike the same number, so that ``x > 0`` twice is one mask."""
-        if not _is_plain(eqn):
-            return
-        key = eqn.primitive, tuple(eqn.params.items()), tuple(map(self._identify, operands))
-        for index, result in enumerate(results):
-            number = self._computations.setdefault((key, index), len(self._computations))
-            self._numbers.setdefault(id(result), (result, number))
 
 
 def _is_plain(eqn: JaxprEqn) -> bool:

@@ -53,7 +53,7 @@ def _define_size(padding: Padding, eqn: JaxprEqn, operand: Padded) -> list[Any]:
         padding.check(home.count >= least.count, f"{message} {{size}}.", home.count)
 
     first_selector, first = padding.definitions[name]
-    if first_selector is None or not padding.same(first_selector, selector):
+    if first_selector is None or not padding.numbering.same(first_selector, selector):
         message = f"The size from {first.params['origin']} is combined with another, from {origin}."
         if not (first.params["from_argument"] and eqn.params["from_argument"]):
             raise SizeError(f"{message} {SAME_MASK_ADVICE}")
