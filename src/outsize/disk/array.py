@@ -2,7 +2,6 @@
 
 import functools
 import html
-import operator
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -14,6 +13,7 @@ from jax.core import ShapedArray, Tracer
 
 from outsize.disk import settings
 from outsize.disk.contents import Contents
+from outsize.disk.methods import Indexer, add_array_methods
 from outsize.disk.mode import TRACE, is_off, is_staging, switched_on
 from outsize.errors import BudgetError, OutsizeError, UnsupportedError, format_bytes
 from outsize.program.functions import ArgumentError
@@ -68,6 +68,12 @@ class DiskArray(Tracer):
         """What holds the elements, which are computed first if need be."""
         return self._current.stored()
 
+    def _checked(self) -> Source:
+        """`_stored`, for reading now: an error if the file has changed since it was opened."""
+        source = self._stored()
+        source.check()
+        return source
+
     def _operand(self) -> Contents:
         """The contents as they are now, for a step to read."""
         if self.dtype != self._current.aval.dtype:  # only reading can narrow
@@ -120,10 +126,9 @@ class DiskArray(Tracer):
         memmap([            1, 1099511627776])
         """
         self._require_numbers()
-        source = self._stored()
-        source.check()
-        mapped = source.memmap()
-        return _mapped_copy(source) if mapped is None else mapped
+        source = self._checked()
+        mapped: Any = source.memmap()
+        return _scratch_copy(source).memmap() if mapped is None else mapped  # a map outlives its file's name
 
     def update_(self, value: Any) -> "DiskArray":
         """Give this array the contents of ``value``, at once and whole, and return it.
@@ -188,8 +193,7 @@ class DiskArray(Tracer):
         if copy is False:
             raise ArgumentError("A DiskArray becomes a NumPy array only by a copy. Map it with to_memmap().")
         self._require_room(max(self._current.aval.dtype.itemsize, np.dtype(dtype or bool).itemsize))
-        source = self._stored()
-        source.check()
+        source = self._checked()
         array = arrays.read(source, [0] * self.ndim, self.shape, source.dtype)
         return array if dtype is None else array.astype(dtype, copy=False)
 
@@ -208,7 +212,7 @@ class DiskArray(Tracer):
     @property
     def at(self) -> Any:
         """Indexed updates, as in ``x.at[0].set(1)``."""
-        return _Indexer(super().at)
+        return Indexer(super().at)
 
     def __copy__(self) -> "DiskArray":
         return DiskArray._of(self._current)
@@ -261,6 +265,9 @@ class DiskArray(Tracer):
         )
 
 
+add_array_methods(DiskArray)
+
+
 @functools.lru_cache(maxsize=256)
 def _narrowed(aval: Any, dtype: Any) -> Any:
     return aval.update(dtype=dtype)
@@ -274,10 +281,6 @@ def _scratch_copy(source: Source) -> ScratchArray:
     return copy
 
 
-def _mapped_copy(source: Source) -> Any:
-    return _scratch_copy(source).memmap()  # the map outlives the file's name
-
-
 def _unpickled(array: np.ndarray, dtype: Any) -> DiskArray:
     return DiskArray(_scratch_copy(MemorySource(array, "The pickled array")), dtype)
 
@@ -289,48 +292,3 @@ def _is_mask(index: Any) -> bool:
 def _row(array: DiskArray, index: int) -> Any:
     with switched_on():  # a dynamic index, so that all rows share a plan
         return jax.lax.dynamic_index_in_dim(array, index, keepdims=False)
-
-
-def _under_mode(method: Callable[..., Any]) -> Callable[..., Any]:
-    @functools.wraps(method)
-    def wrapped(*args: Any, **kwargs: Any) -> Any:
-        with switched_on():
-            return method(*args, **kwargs)
-
-    return wrapped
-
-
-class _Indexer:
-    """``x.at`` and ``x.at[index]``, whose methods work with the mode off."""
-
-    def __init__(self, indexer: Any) -> None:
-        self._indexer = indexer
-
-    def __getitem__(self, index: Any) -> "_Indexer":
-        return _Indexer(self._indexer[index])
-
-    def __getattr__(self, name: str) -> Any:
-        return _under_mode(getattr(self._indexer, name))
-
-
-def _through_numpy(convert: Callable[..., Any]) -> Callable[..., Any]:
-    return lambda self, *args: convert(np.asarray(self), *args)
-
-
-def _add_array_methods() -> None:
-    """Those that give Python values read the array; the rest are JAX's own, run under the mode."""
-    conversions: list[Any] = [bool, int, float, complex, operator.index]
-    for convert in conversions:
-        setattr(DiskArray, f"__{convert.__name__}__", _through_numpy(convert))
-    for name in ("item", "tolist", "tobytes"):
-        setattr(DiskArray, name, _through_numpy(getattr(np.ndarray, name)))
-    for name, member in vars(Tracer).items():
-        if name in vars(DiskArray) or not getattr(vars(jax.Array).get(name), "__isabstractmethod__", False):
-            continue
-        if isinstance(member, property) and member.fget:
-            setattr(DiskArray, name, property(_under_mode(member.fget)))
-        elif callable(member):
-            setattr(DiskArray, name, _under_mode(member))
-
-
-_add_array_methods()

@@ -1,6 +1,5 @@
 """What becomes of each operation under the mode: JAX runs it, it is put off, or the engine runs it now."""
 
-import hashlib
 import threading
 from collections.abc import Sequence, Set
 from typing import Any
@@ -13,7 +12,7 @@ from jax.extend import source_info_util
 from jax.extend.core import Primitive
 from jax.extend.core.primitives import device_put_p
 
-from outsize.disk import bypass, lazy, settings
+from outsize.disk import bypass, extremes, lazy, settings
 from outsize.disk.array import DiskArray
 from outsize.disk.contents import Contents, live_shapes
 from outsize.disk.lazy import Call, Step
@@ -26,8 +25,6 @@ Shapes = Set[tuple[int, ...]]
 
 _LONGEST_LAZY_CALL = 64  # equations
 _SMALLEST_FILL = 2**16
-_EXTREMES = frozenset(["reduce_max", "reduce_min"])
-_COMPARISONS = frozenset(["eq", "ne", "ge", "gt", "le", "lt"])
 
 
 class _Autodiff(threading.local):
@@ -124,9 +121,7 @@ def _results(call: Call, args: Sequence[Any], spaces: list[str], budget: int) ->
     if not is_urgent:
         lazy.shorten(operands, budget)
         operands = [_own_copy(x, aval) for x, aval in zip(operands, traits.in_avals)]
-    if not _COMPARISONS.isdisjoint(traits.primitives):
-        operands = _with_fresh_extremes(operands, traits.in_avals)
-    step = Step(call, operands, is_residual)
+    step = Step(call, extremes.taken_again(traits, operands), is_residual)
     promised = step.promise()
     wanted = {contents: space for contents, space in zip(promised, spaces) if is_urgent or space != "disk"}
     computed = lazy.compute(wanted, [step]) if wanted or traits.has_effects else {}
@@ -135,7 +130,7 @@ def _results(call: Call, args: Sequence[Any], spaces: list[str], budget: int) ->
         for contents, space in zip(promised, spaces)
     ]
     if len(operands) == len(results) == 1 and spaces == ["device"]:
-        _note_extreme(call, operands[0], results[0])
+        extremes.note(call, operands[0], results[0])
     return results
 
 
@@ -151,37 +146,3 @@ def _typed(result: Any, aval: Any) -> Any:
         return result
     params = {"new_dtype": aval.dtype, "weak_type": aval.weak_type, "sharding": None}
     return lax.convert_element_type_p.bind(result, **params)
-
-
-# Floats that are computed twice may differ in their last bits, so `y == y.max()` could find nothing in a
-# lazy `y`. Such a comparison takes the maximum again, in its own program, where the planner can see both.
-
-
-def _digest(array: Any) -> bytes:
-    return hashlib.blake2b(np.asarray(array).tobytes() + array.dtype.name.encode(), digest_size=16).digest()
-
-
-def _note_extreme(call: Call, operand: Any, result: jax.Array) -> None:
-    is_extreme = not _EXTREMES.isdisjoint(call.traits.primitives) and jax.dtypes.issubdtype(
-        result.dtype, np.floating
-    )
-    if is_extreme and isinstance(operand, Contents) and operand.step:
-        operand.extremes[_digest(result)] = call
-
-
-def _with_fresh_extremes(operands: list[Any], avals: Sequence[Any]) -> list[Any]:
-    known = {key: (call, x) for x in operands if isinstance(x, Contents) for key, call in x.extremes.items()}
-
-    def fresh(operand: Any, aval: Any) -> Any:
-        if isinstance(operand, Contents) or not isinstance(aval.dtype, np.dtype):
-            return operand
-        call, source = known.get(_digest(np.asarray(operand, aval.dtype)), (None, None))
-        if call is None:
-            return operand
-        (extreme,) = Step(call, [source]).promise()
-        params = {"new_sizes": aval.shape, "dimensions": None, "sharding": None}
-        traits = describe(lax.reshape_p, [DiskArray._of(extreme)], params)
-        assert traits
-        return Step(Call(traits, lax.reshape_p, params, call.traceback), [extreme]).promise()[0]
-
-    return list(map(fresh, operands, avals)) if known else operands

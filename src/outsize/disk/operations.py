@@ -133,7 +133,6 @@ def materialize(a: Any) -> jax.Array:
     a._require_room(a.dtype.itemsize)
     if a._current.step and a.size * a.dtype.itemsize <= settings.current().budget // 4:
         return _to_device(a)  # which leaves room to compute it without a file
-    source = a._stored()
-    source.check()
+    source = a._checked()
     with jax.core.eval_context():
         return arrays.load(source, a.dtype)

@@ -49,7 +49,7 @@ class Traits:
         return not _DEAR.isdisjoint(self.primitives)
 
 
-def traits_of(jaxpr: Any) -> Traits:
+def _traits_of(jaxpr: Any) -> Traits:
     graph = flatten(jaxpr)
     sizes = tuple(value.nbytes for value in graph.outputs)
     largest = max(sizes, default=0)
@@ -106,6 +106,6 @@ def _if_on_arrays(jaxpr: Any) -> Traits | None:
     if not all(isinstance(aval, jax.core.ShapedArray) for aval in (*jaxpr.in_avals, *jaxpr.out_avals)):
         return None
     try:
-        return traits_of(jaxpr)
+        return _traits_of(jaxpr)
     except AttributeError:  # some value inside has no shape
         return None
