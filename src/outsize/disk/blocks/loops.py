@@ -1,8 +1,6 @@
-"""Users' own block operations, as loops that slice their inputs and update their result in place."""
+"""A block operation and its gradient, as loops that slice their inputs and update their result in place."""
 
-import abc
 import functools
-import inspect
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -12,121 +10,25 @@ import jax.numpy as jnp
 from jax import lax
 from jax.custom_derivatives import SymbolicZero
 
-from outsize.disk import schedule, settings
-from outsize.disk.mode import switched_on
-from outsize.disk.schedule import BlockError, Group, Shape
-from outsize.disk.traits import for_disk
-from outsize.program.functions import ArgumentError
-
-_LARGEST_BLOCK = 4 * 2**20
-
-
-class BlockParallelOp(abc.ABC):
-    """An operation that is defined block by block. Subclass it, and pass the subclass to `make_op`.
-
-    Blocks have one length along every axis, chosen from the budget; the last along an axis may be shorter.
-    ``self.grids[i]`` is the number of blocks along each axis of input ``i``.
-
-    >>> import numpy as np, outsize as oz
-    >>> class RowSums(oz.BlockParallelOp):
-    ...     def output_shape(self, shape):
-    ...         return shape[:1]
-    ...     def index_map(self, out_idx):
-    ...         return [((out_idx[0], k),) for k in range(self.grids[0][1])]
-    ...     def forward_block(self, block):
-    ...         return block.sum(axis=1)
-    >>> oz.make_op(RowSums)(oz.DiskArray.from_numpy(np.ones((2, 3)))).tolist()
-    [3.0, 3.0]
-    """
-
-    grids: tuple[Shape, ...]
-
-    @abc.abstractmethod
-    def output_shape(self, *shapes: Shape) -> Sequence[int]:
-        """The shape of the result, from those of the inputs."""
-
-    @abc.abstractmethod
-    def index_map(self, out_idx: Shape) -> Sequence[Sequence[Shape]]:
-        """The parts of one output block: a list of tuples, each with one block index for each input."""
-
-    @abc.abstractmethod
-    def forward_block(self, *blocks: jax.Array) -> jax.Array:
-        """One part of an output block, in that block's shape."""
-
-    def combine(self, acc: jax.Array, partial: jax.Array) -> jax.Array:
-        """The parts so far merged with the next, in the order of `index_map`. By default, their sum."""
-        return acc + partial
-
-    def backward_block(self, d_out_block: jax.Array, *blocks: jax.Array) -> Sequence[jax.Array | None]:
-        """The cotangent of each block, from that of `forward_block`'s result. By default, by autodiff."""
-        return jax.vjp(self.forward_block, *blocks)[1](d_out_block)
-
-
-def make_op(cls: type[BlockParallelOp], /, **options: Any) -> Callable[..., Any]:
-    """A function that applies a `BlockParallelOp` to arrays of any size within the budget.
-
-    Keyword arguments, given here or to the function, go to the constructor. They may be traced.
-
-    >>> import outsize as oz
-    >>> class Scale(oz.BlockParallelOp):
-    ...     def __init__(self, factor):
-    ...         self.factor = factor
-    ...     def output_shape(self, shape):
-    ...         return shape
-    ...     def index_map(self, out_idx):
-    ...         return [(out_idx,)]
-    ...     def forward_block(self, block):
-    ...         return self.factor * block
-    >>> oz.make_op(Scale)(oz.DiskArray.from_numpy([1, 2]), factor=3).tolist()
-    [3, 6]
-    """
-    if not (isinstance(cls, type) and issubclass(cls, BlockParallelOp)):
-        raise ArgumentError(f"make_op takes a subclass of BlockParallelOp, and was given {cls!r}.")
-    if inspect.isabstract(cls):
-        raise ArgumentError(f"{cls.__name__} must define {' and '.join(sorted(cls.__abstractmethods__))}.")
-
-    @functools.lru_cache(maxsize=32, typed=True)
-    def jitted(block_bytes: int, /, **static: Any) -> Callable[..., Any]:
-        def run(inputs: Any, traced: Any) -> Any:
-            construct = functools.partial(cls, **static)
-            result = _Loops(construct, inputs, traced, block_bytes).differentiable()(inputs, traced)
-            return for_disk(result) if result.ndim else result
-
-        run.__name__ = cls.__name__
-        return jax.jit(run)
-
-    def operation(*inputs: Any, **overrides: Any) -> Any:
-        given = {**options, **overrides}
-        traced = {name: value for name, value in given.items() if _holds_jax_arrays(value)}
-        static = {name: value for name, value in given.items() if name not in traced}
-        build = jitted if _is_hashable(tuple(static.values())) else jitted.__wrapped__
-        with switched_on():
-            return build(min(settings.current().budget // 32, _LARGEST_BLOCK), **static)(inputs, traced)
-
-    operation.__name__, operation.__doc__ = cls.__name__, cls.__doc__
-    return operation
-
-
-def _holds_jax_arrays(value: Any) -> bool:
-    return any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(value))
-
-
-def _is_hashable(value: Any) -> bool:
-    try:
-        hash(value)
-    except TypeError:
-        return False
-    return True
+from outsize.disk.blocks import schedule
+from outsize.disk.blocks.schedule import BlockError, Group, Shape
 
 
 def _add_at(total: jax.Array, block: jax.Array, start: Sequence[Any]) -> jax.Array:
     return lax.dynamic_update_slice(total, lax.dynamic_slice(total, start, block.shape) + block, start)
 
 
-class _Loops:
+class Loops:
     """One operation on inputs of given types. ``traced`` are the constructor's arguments that are arrays."""
 
-    def __init__(self, construct: Callable[..., Any], inputs: Any, traced: Any, block_bytes: int) -> None:
+    def __init__(
+        self,
+        construct: Callable[..., Any],
+        inputs: Any,
+        traced: Any,
+        block_bytes: int,
+        has_own_backward: bool,
+    ) -> None:
         op, shapes = construct(**traced), [x.shape for x in inputs]
         self.construct, self.name = construct, type(op).__name__
         self.shape = self._output_shape(op.output_shape(*shapes))
@@ -134,7 +36,7 @@ class _Loops:
         self.edge = schedule.choose_edge([self.shape, *shapes], block_bytes // itemsize)
         self.grids = tuple(schedule.grid(shape, self.edge) for shape in shapes)
         self.groups = schedule.groups(self.op(traced).index_map, self.name, [self.shape, *shapes], self.edge)
-        self.has_own_backward = type(op).backward_block is not BlockParallelOp.backward_block
+        self.has_own_backward = has_own_backward
         self.dtype = jnp.result_type(*inputs)
         if self.groups:
             blocks = [jax.ShapeDtypeStruct(s, x.dtype) for s, x in zip(self.groups[0].shapes[1:], inputs)]
@@ -142,7 +44,8 @@ class _Loops:
         # A sum hands every part the same cotangent. Any other `combine` needs what it had accumulated.
         self.keeps_history = not all(group.is_first or self._is_sum(group, traced) for group in self.groups)
 
-    def op(self, traced: Any) -> BlockParallelOp:
+    def op(self, traced: Any) -> Any:
+        """An instance of the user's class."""
         op = self.construct(**traced)
         object.__setattr__(op, "grids", self.grids)  # it may be a frozen dataclass
         return op
