@@ -173,6 +173,18 @@ def test_a_failed_update_changes_nothing():
     assert x.tolist() == [1, 2]
 
 
+@pytest.mark.parametrize(
+    ("source", "target", "inside", "outside"),
+    [("uint32", "int32", 2**31 - 1, 2**31), ("int32", "float16", -65504, -70000)],
+)
+def test_an_update_takes_integers_only_if_they_fit(source, target, inside, outside):
+    x = oz.DiskArray.from_numpy(np.zeros(2, target))
+    assert x.update_(np.array([1, inside], source)).tolist() == [1, inside]
+    with pytest.raises(oz.OutsizeError, match="narrow"):
+        x.update_(np.array([2, outside], source))
+    assert x.tolist() == [1, inside]
+
+
 def test_a_pickle_outlives_scratch_space_and_names_an_opened_file(wide):
     computed, opened = pickle.loads(pickle.dumps([disk((3, 2)) + 1, wide]))
     assert_close(computed, normal((3, 2)) + 1)

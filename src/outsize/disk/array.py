@@ -153,7 +153,7 @@ class DiskArray(Tracer):
             )
         new: Any = value if isinstance(value, DiskArray) else DiskArray.from_numpy(value)
         if new.dtype != self.dtype:
-            if jnp.promote_types(new.dtype, self.dtype) != self.dtype:
+            if not _fits(new, self.dtype):
                 raise ArgumentError(
                     f"update_ would narrow a value of {new.dtype} to the array's {self.dtype}. "
                     "Convert it with astype first."
@@ -271,6 +271,20 @@ add_array_methods(DiskArray)
 @functools.lru_cache(maxsize=256)
 def _narrowed(aval: Any, dtype: Any) -> Any:
     return aval.update(dtype=dtype)
+
+
+def _fits(array: Any, dtype: Any) -> bool:
+    """Whether converting to ``dtype`` does no more than round."""
+    if jnp.promote_types(array.dtype, dtype) != dtype:
+        return False
+    if not (array.size and jnp.issubdtype(array.dtype, jnp.integer)):
+        return True
+    # JAX promotes any integer to any float, and uint32 to int32 while x64 is off.
+    room: Any = jnp.iinfo(dtype) if jnp.issubdtype(dtype, jnp.integer) else jnp.finfo(dtype)
+    least, most, own = float(room.min), float(room.max), jnp.iinfo(array.dtype)
+    if least <= own.min and own.max <= most:
+        return True
+    return least <= int(array.min()) and int(array.max()) <= most
 
 
 def _scratch_copy(source: Source) -> ScratchArray:
