@@ -110,6 +110,52 @@ def test_parts_are_combined_in_order_and_may_be_none():
     assert oz.make_op(Digits)(columns)[::32].tolist() == [0, 1323, 31]
 
 
+def test_narrow_floats_are_summed_in_float32():
+    class Weighted(Product):
+        def output_shape(self, a, w):
+            return ()
+
+        def index_map(self, out_idx):
+            return [((k,), ()) for k in range(self.grids[0][0])]
+
+        def forward_block(self, a, w):
+            return (self.scale * a * w).sum()
+
+    def total(a, w, scale):
+        return oz.make_op(Weighted)(a, w, scale=scale)
+
+    count, one = 2**19, jnp.ones((), jnp.bfloat16)  # 512 blocks, and bfloat16 counts to 256
+    with jax.core.eval_context():
+        got = jax.jit(jax.value_and_grad(total, (1, 2)))(jnp.ones(count, one.dtype), one, one)
+    assert [(float(x), x.dtype) for x in jax.tree.leaves(got)] == [(count, one.dtype)] * 3
+
+
+def test_a_narrow_matmul_on_disk():
+    a, b = (np.round(normal(shape)).astype(jnp.bfloat16) for shape in [(32, 64), (64, 32)])
+    got = oz.make_op(Matmul)(oz.DiskArray.from_numpy(a), b)
+    assert isinstance(got, oz.DiskArray) and got.dtype == a.dtype
+    np.testing.assert_array_equal(np.asarray(got, np.float64), a.astype(np.float64) @ b.astype(np.float64))
+
+
+@pytest.mark.parametrize("dtype", [bool, np.int8])
+def test_a_wider_combine_is_not_cut_down(dtype):
+    class Counting(Matmul):
+        def combine(self, acc, partial):
+            return acc.astype(np.int32) + partial
+
+    with pytest.raises(oz.OutsizeError, match=r"Counting\.combine returned int32"):
+        jax.eval_shape(oz.make_op(Counting), np.ones((32, 64), dtype), np.ones((64, 32), dtype))
+
+
+def test_an_axis_beyond_int32_needs_x64():
+    op, x = oz.make_op(Product), jax.ShapeDtypeStruct((2**31 + 1,), np.float32)
+    with oz.memory_budget("1GiB"):
+        with pytest.raises(oz.UnsupportedError, match="x64"):
+            jax.eval_shape(op, x, x)
+        with jax.enable_x64(True):
+            assert jax.eval_shape(op, x, x).shape == x.shape
+
+
 def test_the_users_backward_is_used_and_an_input_may_come_twice():
     class Straight(Product):
         def backward_block(self, d_out_block, a, b):

@@ -7,15 +7,28 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.custom_derivatives import SymbolicZero
 
 from outsize.disk.blocks import schedule
 from outsize.disk.blocks.schedule import BlockError, Group, Shape
+from outsize.errors import UnsupportedError
+from outsize.tiling.reductions import accumulator_dtype
 
 
 def _add_at(total: jax.Array, block: jax.Array, start: Sequence[Any]) -> jax.Array:
-    return lax.dynamic_update_slice(total, lax.dynamic_slice(total, start, block.shape) + block, start)
+    summed = lax.dynamic_slice(total, start, block.shape) + block.astype(total.dtype)
+    return lax.dynamic_update_slice(total, summed, start)
+
+
+def _require_indexable(name: str, shapes: Sequence[Shape]) -> None:
+    longest = max((n for shape in shapes for n in shape), default=0)
+    if longest - 1 > np.iinfo(jax.dtypes.canonicalize_dtype(int)).max:
+        raise UnsupportedError(
+            f"{name} has an axis of {longest:,} elements, which int32 cannot index. "
+            'Switch on 64-bit types: jax.config.update("jax_enable_x64", True).'
+        )
 
 
 class Loops:
@@ -32,6 +45,7 @@ class Loops:
         op, shapes = construct(**traced), [x.shape for x in inputs]
         self.construct, self.name = construct, type(op).__name__
         self.shape = self._output_shape(op.output_shape(*shapes))
+        _require_indexable(self.name, [self.shape, *shapes])
         itemsize = max([4, *(x.dtype.itemsize for x in inputs)])
         self.edge = schedule.choose_edge([self.shape, *shapes], block_bytes // itemsize)
         self.grids = tuple(schedule.grid(shape, self.edge) for shape in shapes)
@@ -76,7 +90,8 @@ class Loops:
                 f"{self.name}.{method} returned {what} where a block of shape {shape} belongs. "
                 "Take sizes from the blocks that it is given: those at an edge are smaller."
             )
-        if jnp.issubdtype(block.dtype, jnp.inexact) and not jnp.issubdtype(dtype, jnp.inexact):
+        is_wider = jnp.issubdtype(block.dtype, jnp.inexact) or not np.can_cast(block.dtype, dtype)
+        if is_wider and not jnp.issubdtype(dtype, jnp.inexact):
             raise BlockError(
                 f"{self.name}.{method} returned {block.dtype} where {dtype} belongs. "
                 "Convert the blocks in forward_block."
@@ -92,6 +107,12 @@ class Loops:
     def _combine(self, traced: Any, acc: jax.Array, part: jax.Array) -> jax.Array:
         return self._checked("combine", self.op(traced).combine(acc, part), acc.shape, self.dtype)
 
+    def _total_dtype(self, dtype: Any, position: int) -> Any:
+        """In what to sum the blocks of one array. A narrow float would soon stop growing."""
+        wide = accumulator_dtype(dtype)
+        is_option = position > len(self.grids)  # to whose cotangent every application adds
+        return wide if wide != dtype and (is_option or schedule.is_reused(self.groups, position)) else dtype
+
     def forward(self, inputs: Any, traced: Any, keep: bool = False) -> tuple[jax.Array, list[Any]]:
         """The result and, if asked to keep it, what each application of `combine` started from."""
 
@@ -99,16 +120,19 @@ class Loops:
             (corner, *starts), (shape, *shapes) = group.starts(row, self.edge), group.shapes
             part = self._part(shape, traced, list(map(lax.dynamic_slice, inputs, starts, shapes)))
             if group.is_first:
-                return lax.dynamic_update_slice(result, part, corner), None
+                return lax.dynamic_update_slice(result, part.astype(result.dtype), corner), None
+            if not self.keeps_history:
+                return _add_at(result, part, corner), None
             acc = lax.dynamic_slice(result, corner, shape)
             combined = self._combine(traced, acc, part)
             return lax.dynamic_update_slice(result, combined, corner), acc if keep else None
 
-        result, history = jnp.zeros(self.shape, self.dtype), []
+        dtype = self.dtype if self.keeps_history else self._total_dtype(self.dtype, 0)
+        result, history = jnp.zeros(self.shape, dtype), []
         for group in self.groups:
             result, accs = lax.scan(functools.partial(turn, group), result, group.table)
             history.append(accs)
-        return result, history
+        return result.astype(self.dtype), history
 
     def _pull_back(self, traced: Any, blocks: list[Any], d_part: jax.Array) -> tuple[Any, Sequence[Any]]:
         """The cotangents of ``traced`` and of the blocks."""
@@ -150,13 +174,14 @@ class Loops:
             for d_traced in (d_forward, d_combine):
                 for i, d_leaf in enumerate(jax.tree.leaves(d_traced), len(inputs)):
                     if i in totals:
-                        totals[i] += d_leaf
+                        totals[i] += d_leaf.astype(totals[i].dtype)
             return (totals, d_accs), None
 
-        state = {i: jnp.zeros_like(leaves[i]) for i in wanted}, d_result if self.keeps_history else None
+        zeros = {i: jnp.zeros(leaves[i].shape, self._total_dtype(leaves[i].dtype, i + 1)) for i in wanted}
+        state = zeros, d_result if self.keeps_history else None
         for group, accs in zip(self.groups[::-1], history[::-1]):
             state, _ = lax.scan(functools.partial(turn, group), state, (group.table, accs), reverse=True)
-        return rebuild([state[0].get(i) for i in range(len(leaves))])
+        return rebuild([state[0][i].astype(x.dtype) if i in wanted else None for i, x in enumerate(leaves)])
 
     def differentiable(self) -> Callable[..., jax.Array]:
         def with_residuals(*primals: Any) -> tuple[jax.Array, Any]:

@@ -71,6 +71,16 @@ def groups(index_map: Callable[[Shape], Any], name: str, shapes: Sequence[Shape]
     ]
 
 
+def is_reused(groups: Sequence[Group], position: int) -> bool:
+    """Whether an array has a block in several applications. The output is at ``position`` 0."""
+    if not groups:
+        return False
+    ranks = [len(shape) for shape in groups[0].shapes]
+    columns = slice(sum(ranks[:position]), sum(ranks[: position + 1]))
+    indices = np.concatenate([group.table[:, columns] for group in groups])
+    return len(np.unique(indices, axis=0)) < len(indices)
+
+
 def _entries(returned: Any, call: str, grids: Sequence[Shape]) -> list[list[Shape]]:
     try:
         entries = [[tuple(map(operator.index, index)) for index in entry] for entry in returned]
