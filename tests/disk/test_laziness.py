@@ -11,7 +11,7 @@ import pytest
 import outsize as oz
 from outsize.api.jit import executable
 from outsize.disk import lazy, settings
-from outsize.disk.execution import Options
+from outsize.disk.means import Options
 from outsize.extend import trace
 from tests.disk.support import LARGE, assert_close, check, disk, is_lazy, normal, values
 

@@ -66,13 +66,13 @@ def test_fresh_optimiser_state_of_medium_weights_is_not_in_memory():
         assert not isinstance(jnp.zeros((100, 200)), oz.DiskArray)
 
 
-def test_a_thousand_steps_keep_one_plan_and_one_file(scratch, plans):
+def test_many_steps_keep_one_plan_and_one_file(scratch, plans):
     w = disk((16, 16))
     step = jax.jit(jax.value_and_grad(lambda w: (w**2).sum() / 2))
-    for _ in range(1000):
+    for _ in range(150):  # more than any limit on lazy work or on cached programs
         w.update_(w - 0.001 * step(w)[1])
     assert len(scratch()) == 1 and len(set(map(id, plans))) == 2
-    assert_close(values(w), normal((16, 16)) * 0.999**1000, 1e-4)
+    assert_close(values(w), normal((16, 16)) * 0.999**150, 1e-4)
 
 
 def test_the_example_learns(monkeypatch, capsys):
