@@ -128,7 +128,9 @@ class DiskArray(Tracer):
         self._require_numbers()
         source = self._checked()
         mapped: Any = source.memmap()
-        return _scratch_copy(source).memmap() if mapped is None else mapped  # a map outlives its file's name
+        if mapped is None:
+            mapped = _scratch_copy(source).memmap()  # the map outlives the file's name
+        return mapped
 
     def update_(self, value: Any) -> "DiskArray":
         """Give this array the contents of ``value``, at once and whole, and return it.
