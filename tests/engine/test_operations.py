@@ -36,6 +36,22 @@ def test_gradient_of_a_max_over_a_computed_array(optimised):
     np.testing.assert_allclose(got, want, rtol=1e-6)
 
 
+@pytest.mark.parametrize(
+    "is_top",
+    [
+        lambda y: y - y.max(0) == 0,
+        lambda y: y / y.max(0) == 1,
+        lambda y: jnp.abs(y.max(0) - y) <= 0,
+        lambda y: (jnp.sign(y - y.max(0)) + 1).astype(int),
+    ],
+)
+def test_a_computed_maximum_is_found_by_its_difference(optimised, is_top):
+    x, a, b = normal(400, 300), normal(300, seed=1), np.abs(normal(300, seed=2)) + 1
+    got = oz.jit(lambda x: is_top(x * a + b), budget="256KiB")(on_disk(x))
+    y = x.astype(float) * a + b
+    np.testing.assert_array_equal(got, y == y.max(0))
+
+
 def test_tiles_of_one_row(one_row_tiles):
     def f(x):
         return jnp.cumsum(jnp.diff(x, axis=0), 0)[::-1], lax.scan(lambda c, row: (c / 2 + row, c), x[0], x)

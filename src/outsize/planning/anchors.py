@@ -104,7 +104,7 @@ def _is_rigid(node: Node, rule: Tiling) -> bool:
 
 
 def _compared_with_their_extremes(graph: Graph, tiling: Callable[[Node], Tiling]) -> set[Node]:
-    """Computed floats that are both selected from and compared.
+    """Computed floats that are both selected from and compared, as they are or by a difference or ratio.
 
     Two kernels may round the same expression differently, and then a maximum equals no element.
     """
@@ -117,7 +117,7 @@ def _compared_with_their_extremes(graph: Graph, tiling: Callable[[Node], Tiling]
         copies = rule.moves or rule.selects
         if rule.selects or (copies and is_selected):
             selected.update(node.inputs)
-        if rule.compares or (copies and is_compared):
+        if rule.compares or ((copies or rule.contrasts) and is_compared):
             compared.update(node.inputs)
         if is_selected and is_compared and not copies and jnp.issubdtype(node.outputs[0].dtype, jnp.inexact):
             pinned.add(node)

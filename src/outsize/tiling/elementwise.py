@@ -25,7 +25,7 @@ from outsize.tiling.rules import (
 
 # The identity at the edge of a fused region. Its parameters are `region`, `entering` and `space`.
 BOUNDARY = "fused_boundary"
-_COMPARISONS = frozenset({"eq", "ne", "lt", "le", "gt", "ge", "eq_to", "lt_to", "le_to"})
+_COMPARISONS = frozenset({"eq", "ne", "lt", "le", "gt", "ge", "eq_to", "lt_to", "le_to", "sign"})
 _CHOICES = frozenset({"select_n", "max", "min", "neg", "abs", "convert_element_type"})
 _CHEAP = _COMPARISONS | _CHOICES | {"add", "add_any", "sub", "mul", "and", "or", "not", "xor", "square"}
 
@@ -46,6 +46,7 @@ def elementwise(node: Node) -> Tiling:
         cost=ARITHMETIC if node.name in _CHEAP else TRANSCENDENTAL,
         moves=node.name in _CHOICES,
         compares=node.name in _COMPARISONS,
+        contrasts=node.name in ("sub", "div"),
     )
 
 

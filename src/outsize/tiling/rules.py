@@ -115,6 +115,7 @@ class Tiling:
     moves: bool = False  # results are copies of operands' elements
     selects: bool = False  # ... chosen by their values or by indices
     compares: bool = False
+    contrasts: bool = False  # equal operands give exactly 0 or 1, which a comparison may look for
     is_opaque: bool = False  # it has no rule
     maskable: bool = True  # whether a tile may run past the end of a reduced or carried factor
     view: Callable[..., Any] | None = None  # the same as a function that only relabels stored arrays
