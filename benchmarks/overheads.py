@@ -13,7 +13,10 @@ from benchmarks import harness
 from examples import gpt2
 from outsize.extend import trace
 
-IMPORT = "import time, jax; t = time.perf_counter(); import outsize; print(time.perf_counter() - t)"
+
+def importing(statement):
+    script = f"import time, jax; t = time.perf_counter(); {statement}; print(time.perf_counter() - t)"
+    return f"{min(float(subprocess.check_output([sys.executable, '-c', script])) for _ in range(5)) * 1e3:.0f} ms"
 
 
 def planning():
@@ -45,12 +48,12 @@ def large_plan():
 
 
 def overheads():
-    imports = [float(subprocess.check_output([sys.executable, "-c", IMPORT])) for _ in range(7)]
     plain, ours = harness.apart(repeat_call)
     return harness.table(
         ["Measure", "Time"],
         ["Planning GPT-2's gradient, tracing and compiling aside", f"{harness.apart(planning):.2f} s"],
         ["Tracing and planning a gradient over 100 TB", f"{harness.apart(large_plan):.2f} s"],
         ["A repeat call on data that fits", f"{ours * 1e6:.0f} µs, where `jax.jit` takes {plain * 1e6:.0f}"],
-        ["`import outsize` after `import jax`", f"{min(imports) * 1e3:.0f} ms"],
+        ["`import outsize` after `import jax`", importing("import outsize")],
+        ["The same, with the code behind `oz.open` and `oz.jit`", importing("from outsize import jit, open")],
     )

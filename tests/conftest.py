@@ -1,3 +1,4 @@
+import os
 import signal
 
 import jax
@@ -5,6 +6,14 @@ import pytest
 
 # A shell's background job ignores SIGINT, and some tests press Ctrl-C.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+
+# JAX_PLATFORMS=cuda,cpu runs the tests on a GPU. Processes share it, and compare with float32's precision.
+jax.config.update("jax_platforms", os.environ.setdefault("JAX_PLATFORMS", "cpu"))
+if os.environ["JAX_PLATFORMS"] != "cpu":
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    jax.config.update(
+        "jax_default_matmul_precision", os.environ.setdefault("JAX_DEFAULT_MATMUL_PRECISION", "highest")
+    )
 
 # The tests compile thousands of tiny kernels. This skips LLVM's optimiser, and none of XLA's own passes.
 jax.config.update("jax_disable_most_optimizations", True)

@@ -1,18 +1,55 @@
 """Run unchanged JAX programs, gradients included, on arrays that do not fit."""
 
-from outsize import extend
-from outsize.api.files import open, save
-from outsize.api.jit import jit
-from outsize.api.rewrites import as_scaled, autoscale, compress, dynamic, nonzero, unique, xmap
-from outsize.bounded import BoundedArray, broadcast, iota
-from outsize.disk.array import DiskArray
-from outsize.disk.blocks import BlockParallelOp, make_op
-from outsize.disk.fused import fused
-from outsize.disk.mode import memory_budget, set_memory_budget
-from outsize.disk.operations import add, dot, materialize, mul, square, sub, sum, transpose
+import importlib
+import threading
+import typing
+
 from outsize.errors import BudgetError, OutsizeError, StorageError, UnsupportedError
-from outsize.named import SerialLoop
-from outsize.scaled import ScaledArray, register_scaled_op
+
+# A name is imported at its first use, so that a program waits only for the parts that it needs.
+_HOMES = {
+    "api.files": ["open", "save"],
+    "api.jit": ["jit"],
+    "api.rewrites": ["as_scaled", "autoscale", "compress", "dynamic", "nonzero", "unique", "xmap"],
+    "bounded": ["BoundedArray", "broadcast", "iota"],
+    "disk.array": ["DiskArray"],
+    "disk.blocks": ["BlockParallelOp", "make_op"],
+    "disk.fused": ["fused"],
+    "disk.mode": ["memory_budget", "set_memory_budget"],
+    "disk.operations": ["add", "dot", "materialize", "mul", "square", "sub", "sum", "transpose"],
+    "named": ["SerialLoop"],
+    "scaled": ["ScaledArray", "register_scaled_op"],
+}
+_importing = threading.RLock()  # two threads that import one package by different doors may see half of it
+
+if typing.TYPE_CHECKING:
+    from outsize import extend
+    from outsize.api.files import open, save
+    from outsize.api.jit import jit
+    from outsize.api.rewrites import as_scaled, autoscale, compress, dynamic, nonzero, unique, xmap
+    from outsize.bounded import BoundedArray, broadcast, iota
+    from outsize.disk.array import DiskArray
+    from outsize.disk.blocks import BlockParallelOp, make_op
+    from outsize.disk.fused import fused
+    from outsize.disk.mode import memory_budget, set_memory_budget
+    from outsize.disk.operations import add, dot, materialize, mul, square, sub, sum, transpose
+    from outsize.named import SerialLoop
+    from outsize.scaled import ScaledArray, register_scaled_op
+else:
+
+    def __getattr__(name: str) -> typing.Any:
+        if name == "extend":
+            return importlib.import_module("outsize.extend")
+        for home, names in _HOMES.items():
+            if name in names:
+                with _importing:
+                    module = importlib.import_module(f"outsize.{home}")
+                return globals().setdefault(name, getattr(module, name))
+        raise AttributeError(f"module 'outsize' has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return [*__all__, "__version__"]
+
 
 __version__ = "0.1.0"
 __all__ = [

@@ -1,4 +1,6 @@
-"""The errors that Outsize raises, and the sizes that their messages quote."""
+"""The errors that Outsize raises, and the sizes and tables that it prints."""
+
+from collections.abc import Container, Sequence
 
 
 class OutsizeError(Exception):
@@ -32,3 +34,13 @@ def format_bytes(count: float) -> str:
             return f"{count:.4g} {unit}" if count >= 999.5 else f"{count:.3g} {unit}"
         count /= 1024
     return f"{count:.3g} PiB"
+
+
+def format_table(rows: Sequence[Sequence[str]], right: Container[int] = ()) -> str:
+    """Aligned columns, flush left unless their number is in ``right``."""
+    widths = [max(map(len, column)) for column in zip(*rows)]
+    padded = (
+        [cell.rjust(n) if i in right else cell.ljust(n) for i, (cell, n) in enumerate(zip(row, widths))]
+        for row in rows
+    )
+    return "\n".join("  ".join(row).rstrip() for row in padded)

@@ -22,7 +22,7 @@ def gradient(w, x):
 @pytest.fixture
 def accelerator(monkeypatch):
     """The default device, and the sizes of what is copied to it."""
-    device, copies, to_device = jax.devices()[1], [], loading.to_device
+    device, copies, to_device = jax.devices("cpu")[1], [], loading.to_device
     monkeypatch.setattr(devices, "is_accelerator", lambda other: other == device)
     monkeypatch.setattr(loading, "to_device", lambda a, dtype: copies.append(a.nbytes) or to_device(a, dtype))
     with jax.default_device(device):
@@ -76,8 +76,8 @@ def test_the_default_budget_is_most_of_what_is_free(free):
 
 
 def test_arrays_on_other_devices_and_on_several():
-    rows = NamedSharding(Mesh(np.array(jax.devices()), ["rows"]), PartitionSpec("rows"))
-    w, x = jax.device_put(W, jax.devices()[2]), jax.device_put(X[1:], rows)
+    rows = NamedSharding(Mesh(np.array(jax.devices("cpu")), ["rows"]), PartitionSpec("rows"))
+    w, x = jax.device_put(W, jax.devices("cpu")[2]), jax.device_put(X[1:], rows)
     assert_same(oz.jit(gradient, budget="256KiB")(w, x), gradient(W, X[1:]))
 
 

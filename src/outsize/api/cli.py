@@ -15,7 +15,7 @@ from outsize.api import demo, files
 from outsize.api.jit import jit
 from outsize.disk import settings
 from outsize.disk.means import Options
-from outsize.errors import OutsizeError, StorageError, format_bytes
+from outsize.errors import OutsizeError, StorageError, format_bytes, format_table
 from outsize.storage import Source, open_source, trees
 from outsize.storage.boxes import is_numeric
 
@@ -88,17 +88,14 @@ def _info(options: argparse.Namespace) -> None:
         rows.append(
             [key or "-", str(s.shape), s.dtype.name, str(s.layout.chunks or "-"), format_bytes(s.nbytes)]
         )
-    widths = [max(map(len, column)) for column in zip(*rows)]
-    for row in rows:
-        print("  ".join(map(str.ljust, row, widths)).rstrip())
+    print(format_table(rows))
 
 
 def _convert(options: argparse.Namespace) -> None:
     tree, dtype = files.open(options.source, options.key), options.dtype
     if isinstance(tree, dict) and len(tree) == 1 and options.destination.lower().endswith(".npy"):
         (tree,) = tree.values()
-    current = settings.current()
-    budget = options.budget or current.budget
+    budget = options.budget
     if dtype is not None:
         with jax.enable_x64(True):
             for name, array in trees.flatten(tree)[0].items():
@@ -108,7 +105,7 @@ def _convert(options: argparse.Namespace) -> None:
                     )
     file = {"chunks": options.chunks, "overwrite": options.overwrite}
     convert = (lambda x: x) if dtype is None else (lambda x: _cast(x, dtype))
-    files.write(options.destination, tree, convert, Options(budget, current.scratch), **file)
+    files.write(options.destination, tree, convert, Options.within(budget), **file)
 
 
 def _cast(x: Any, dtype: np.dtype) -> Any:

@@ -8,7 +8,6 @@ import jax
 import numpy as np
 
 from outsize.api import wrapped
-from outsize.bounded import BoundedArray
 from outsize.disk import settings
 from outsize.disk.array import DiskArray
 from outsize.disk.execution import Executable
@@ -77,17 +76,13 @@ def save(
     >>> np.load("range.npy").tolist()
     [0, 1, 2]
     """
-    current = settings.current()
-    options = Options(
-        min(current.budget, _ENOUGH_TO_COPY) if chunks is None else current.budget, current.scratch
-    )
+    options = Options.within(min(settings.current().budget, _ENOUGH_TO_COPY) if chunks is None else None)
     write(path, tree, lambda x: x, options, chunks=chunks, overwrite=overwrite)
 
 
 def write(path: Any, tree: Any, convert: Callable[[Any], Any], options: Options, **file: Any) -> None:
     """Save ``convert`` of each leaf."""
-    is_bounded = BoundedArray.__instancecheck__
-    tree = jax.tree.map(lambda node: node.to_array() if is_bounded(node) else node, tree, is_leaf=is_bounded)
+    tree = wrapped.unpadded(tree)
     named, structure = jax.tree.flatten_with_path(tree)
     leaves = [_as_array(leaf, jax.tree_util.keystr(name), path) for name, leaf in named]
     destination = Destination(

@@ -71,16 +71,7 @@ class Jitted:
         return self if instance is None else _Method(self, instance)
 
     def _options(self) -> Options:
-        current = settings.current()
-        is_default = self._budget is None and current.chosen_budget is None
-        budget, running = self._budget or current.budget, self._running
-        return Options(
-            budget,
-            current.scratch,
-            budget_is_default=is_default,
-            device_budget=self._device_budget,
-            **running,
-        )
+        return Options.within(self._budget, device_budget=self._device_budget, **self._running)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         f, dynamic_args, dynamic_kwargs = split_static(self._f, args, kwargs, *self._static)

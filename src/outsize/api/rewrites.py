@@ -5,13 +5,11 @@ from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
 import jax
-import jax.numpy as jnp
-import numpy as np
 
 from outsize import bounded, named, scaled
 from outsize.api import wrapped
 from outsize.api.jit import jit
-from outsize.disk import array, mode
+from outsize.disk import mode
 from outsize.disk.array import DiskArray
 from outsize.scaled import array as scaled_array
 
@@ -54,31 +52,6 @@ def _selecting(operation: Callable[P, R]) -> Callable[P, R]:
     return call
 
 
-def _select_by_mask(x: DiskArray, index: Any) -> DiskArray:
-    """``x[index]``. Counting each mask first gives the result its true size."""
-    parts = list(index) if isinstance(index, tuple) else [index]
-    masks = {
-        i: part if hasattr(part, "shape") else np.asarray(part)
-        for i, part in enumerate(parts)
-        if array._is_mask(part)
-    }
-    stand_ins = [
-        np.broadcast_to(False, masks[i].shape) if i in masks else part for i, part in enumerate(parts)
-    ]
-    if not any(isinstance(part, DiskArray) for part in stand_ins):
-        np.broadcast_to(False, x.shape)[tuple(stand_ins)]  # NumPy says whether the shapes match
-    counts = {i: int(jit(jnp.count_nonzero)(mask)) for i, mask in masks.items()}
-
-    def select(x: Any, masks: dict[int, Any]) -> Any:
-        spread = [
-            jnp.nonzero(masks[i], size=counts[i]) if i in masks else [part] for i, part in enumerate(parts)
-        ]
-        return x[tuple(entry for entries in spread for entry in entries)]
-
-    return jit(select, out_spaces="disk")(x, masks)
-
-
-array.select_by_mask = _select_by_mask
 scaled_array.around_methods = _streaming
 as_scaled = _streaming(scaled.as_scaled)
 autoscale, dynamic, xmap = (

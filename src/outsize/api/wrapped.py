@@ -2,6 +2,7 @@
 
 import functools
 import json
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -9,7 +10,6 @@ import jax
 import numpy as np
 from jax import lax
 
-from outsize.bounded import BoundedArray
 from outsize.disk import results, settings
 from outsize.disk.array import DiskArray
 from outsize.disk.execution import Executable
@@ -17,7 +17,6 @@ from outsize.disk.means import Options
 from outsize.disk.results import Destination, Spaces
 from outsize.errors import StorageError, UnsupportedError
 from outsize.program.tracing import Program, trace
-from outsize.scaled import ScaledArray
 from outsize.storage import Source, read_metadata, trees
 from outsize.storage.joined import JoinedSource
 
@@ -25,12 +24,17 @@ _SCALED = "outsize.scaled"  # the key in a file's metadata
 _VERSION = 1
 
 
+def _is_instance(node: Any, module: str, name: str) -> bool:
+    """Without importing the class, which has no instances until someone else has."""
+    return isinstance(node, getattr(sys.modules.get(module), name, ()))
+
+
 def _is_bounded(node: Any) -> bool:
-    return isinstance(node, BoundedArray)
+    return _is_instance(node, "outsize.bounded.array", "BoundedArray")
 
 
 def _is_scaled(node: Any) -> bool:
-    return isinstance(node, ScaledArray)
+    return _is_instance(node, "outsize.scaled.array", "ScaledArray")
 
 
 def prepare(out_spaces: Any, program: Program) -> tuple[Spaces, Callable[[Sequence[Any]], Any]]:
@@ -52,17 +56,23 @@ def trimmed(tree: Any) -> Any:
     return jax.tree.map(_trimmed, tree, is_leaf=_is_bounded)
 
 
+def unpadded(tree: Any) -> Any:
+    """``tree`` with every array of dynamic size as an array of its true shape."""
+    return jax.tree.map(
+        lambda node: node.to_array() if _is_bounded(node) else node, tree, is_leaf=_is_bounded
+    )
+
+
 def _trimmed(node: Any) -> Any:
     if not (_is_bounded(node) and isinstance(node.data, DiskArray)):
         return node
-    node = BoundedArray(node.data, [np.asarray(n) if isinstance(n, DiskArray) else n for n in node.shape])
+    node = type(node)(node.data, [np.asarray(n) if isinstance(n, DiskArray) else n for n in node.shape])
     if not all(isinstance(n, int) for n in node.shape):
         return node
     if node.shape == node.data.shape:
         return node.data
     corner = functools.partial(lax.slice, start_indices=[0] * node.ndim, limit_indices=node.shape)
-    current = settings.current()
-    options = Options(min(current.budget, 2**24), current.scratch)  # a copy gains nothing from more
+    options = Options.within(min(settings.current().budget, 2**24))  # a copy gains nothing from more
     return Executable(trace(corner, node.data).jaxpr)([node.data], ["disk"], options)[0]
 
 
@@ -77,7 +87,7 @@ def scaled_metadata(tree: Any) -> dict[str, str]:
 class _Mark:
     """A leaf that stands for a scaled array."""
 
-    def __init__(self, array: ScaledArray) -> None:
+    def __init__(self, array: Any) -> None:
         self.layout = {"block": array.block, "axis": array.axis}
 
 
@@ -120,7 +130,9 @@ def _read_layouts(text: str, name: str) -> dict[str, dict[str, Any]]:
     )
 
 
-def _assembled(data: Source, scale: Source, block: int | None, axis: int | None) -> ScaledArray:
+def _assembled(data: Source, scale: Source, block: int | None, axis: int | None) -> Any:
+    from outsize.scaled import ScaledArray
+
     has_own_rows = scale.shape[:1] == data.shape[:1] and len(scale.shape) == len(data.shape)
     if isinstance(data, JoinedSource) and not has_own_rows:
         raise StorageError(

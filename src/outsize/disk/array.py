@@ -3,7 +3,7 @@
 import functools
 import html
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -20,9 +20,6 @@ from outsize.program.functions import ArgumentError
 from outsize.running import arrays
 from outsize.storage import MemorySource, ScratchArray, Source
 from outsize.storage.boxes import is_numeric
-
-# `x[mask]`, whose size depends on the data. It needs `dynamic`, so `outsize.api` fills it in.
-select_by_mask: Callable[["DiskArray", Any], Any] | None = None
 
 
 class ModeError(OutsizeError, TypeError):
@@ -201,8 +198,10 @@ class DiskArray(Tracer):
 
     def __getitem__(self, index: Any) -> Any:
         parts = index if isinstance(index, tuple) else (index,)
-        if select_by_mask and not is_staging() and any(map(_is_mask, parts)):
-            return select_by_mask(self, index)
+        if not is_staging() and any(map(is_mask, parts)):
+            from outsize.disk import masks  # which is built on this module
+
+            return masks.select(self, index)
         with switched_on():
             return super().__getitem__(index)
 
@@ -301,7 +300,7 @@ def _unpickled(array: np.ndarray, dtype: Any) -> DiskArray:
     return DiskArray(_scratch_copy(MemorySource(array, "The pickled array")), dtype)
 
 
-def _is_mask(index: Any) -> bool:
+def is_mask(index: Any) -> bool:
     return isinstance(index, np.ndarray | jax.Array) and index.dtype == bool and index.ndim > 0
 
 

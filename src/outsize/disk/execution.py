@@ -1,6 +1,5 @@
 """Planning and running a traced program on arrays of any kind."""
 
-import contextlib
 from collections.abc import Hashable, Sequence
 from typing import Any
 
@@ -10,20 +9,15 @@ import numpy as np
 from outsize.disk import results
 from outsize.disk.array import DiskArray
 from outsize.disk.means import Means, Options, means_of
-from outsize.disk.results import Destination, Files, Spaces
+from outsize.disk.results import Files, Spaces
+from outsize.disk.venues import Venue
 from outsize.errors import BudgetError, UnsupportedError
 from outsize.planning.places import IN_MEMORY, ON_DISK, Place, Space
 from outsize.planning.plan import Plan
 from outsize.planning.planner import plan
 from outsize.program.graph import Graph, Value, flatten
 from outsize.running import arrays, devices
-from outsize.running.cluster.runner import ClusterRunner
-from outsize.running.cluster.splitting import explained
-from outsize.running.cluster.workers import Workers
-from outsize.running.resuming import matching
-from outsize.running.resuming.journal import Journal, read_record
-from outsize.running.resuming.runner import ResumingRunner
-from outsize.running.runner import Runner, as_stored
+from outsize.running.runner import as_stored
 from outsize.storage import MemorySource, Sink, Source
 
 _MOST_PLANS = 32
@@ -52,30 +46,21 @@ class Executable:
 
     def explain(self, arguments: Sequence[Any], spaces: Spaces, options: Options) -> Plan:
         """The plan for arguments, which may be ``ShapeDtypeStruct``s that stand for files."""
-        workers = None if options.cluster is None else Workers(options.cluster)
-        saved = None if options.resume is None else read_record(options.resume)
-        means = means_of(options, spaces, self.graph.outputs, workers, saved)
-        chosen = self._plan(arguments, self._operands(arguments), {}, means)
-        return explained(chosen, len(workers.known), workers.threads) if workers else chosen
+        venue = Venue(options)
+        means = means_of(options, spaces, self.graph.outputs, venue.workers, venue.peek())
+        return venue.explained(self._plan(arguments, self._operands(arguments), {}, means))
 
     def __call__(self, arguments: Sequence[Any], spaces: Spaces, options: Options) -> list[Any]:
         """The results: ``jax.Array``s, NumPy arrays and ``DiskArray``s, by their spaces."""
-        workers = None if options.cluster is None else Workers(options.cluster)
-        resuming = contextlib.nullcontext() if options.resume is None else Journal(options.resume)
-        with resuming as journal, jax.core.eval_context(), Files() as files:
+        with Venue(options) as venue, jax.core.eval_context(), Files() as files:
             operands = self._operands(arguments)
-            header = matching.identify(journal, self.graph, operands, bool(workers)) if journal else {}
-            means = means_of(options, spaces, self.graph.outputs, workers, journal.saved if journal else None)
-            resources, spaces, _ = means
-            extras: dict[str, Any] = {"workers": workers} if workers else {}
-            if journal:
-                header |= {"budget": resources.budget, "cores": resources.cores, "cache": resources.cache}
-                extras |= {"journal": journal, "header": header}
-                _reclaim_published(journal, spaces)
+            saved = venue.claim(self.graph, operands)
+            means = means_of(options, spaces, self.graph.outputs, venue.workers, saved)
+            spaces = means.spaces
+            venue.reclaim_published(spaces)
             sinks = files.open(spaces, self.graph.outputs)
             chosen = self._plan(arguments, operands, sinks, means)
-            runner = _RUNNERS[bool(workers), bool(journal)]
-            given = runner(chosen, options.scratch, options.progress, **extras)(operands, sinks)
+            given = venue.runner(chosen, means.resources)(operands, sinks)
             published = files.publish()
             return [
                 sinks[i].array  # type: ignore[attr-defined]
@@ -118,25 +103,6 @@ class Executable:
             except (BudgetError, UnsupportedError) as error:
                 raise type(error)(f"{error} {caveat}".strip()) from None
         return self._plans[key]
-
-
-class _ResumingClusterRunner(ClusterRunner, ResumingRunner):
-    """It saves between steps, since the workers hold the state of a pass."""
-
-
-# By whether there is a cluster, and whether there is a folder to resume from.
-_RUNNERS: dict[tuple[bool, bool], type[Runner]] = {
-    (False, False): Runner,
-    (False, True): ResumingRunner,
-    (True, False): ClusterRunner,
-    (True, True): _ResumingClusterRunner,
-}
-
-
-def _reclaim_published(journal: Journal, spaces: Spaces) -> None:
-    for file in {space for space in spaces if isinstance(space, Destination)}:
-        if matching.was_published(journal, file.path, file.positions):
-            file.options["overwrite"] = True
 
 
 def _place(operand: Any) -> Place:

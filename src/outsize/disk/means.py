@@ -4,19 +4,21 @@ import functools
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from outsize.disk import settings
 from outsize.disk.results import HOST_ALONE, Spaces
 from outsize.errors import BudgetError, format_bytes
 from outsize.planning.places import IN_MEMORY, Resources, share_memory
 from outsize.program.graph import Value
 from outsize.running import devices, kernels, memory
-from outsize.running.cluster.workers import Workers
-from outsize.running.resuming import matching
-from outsize.running.resuming.journal import Record
 from outsize.storage import Scratch
+
+if TYPE_CHECKING:
+    from outsize.running.cluster.workers import Workers
+    from outsize.running.resuming.journal import Record
 
 _cores, _cache_bytes = functools.cache(memory.cores), functools.cache(memory.cache_bytes)
 _ACCELERATOR_THREADS = range(3, 9)  # enough to read, copy and compute at once
@@ -34,6 +36,13 @@ class Options:
     budget_is_default: bool = False  # the user named no budget
     device_budget: int | None = None  # if the user named one
 
+    @classmethod
+    def within(cls, budget: int | None = None, **others: Any) -> "Options":
+        """With the current scratch space, and the current budget unless one is given."""
+        current = settings.current()
+        is_default = budget is None and current.chosen_budget is None
+        return cls(budget or current.budget, current.scratch, budget_is_default=is_default, **others)
+
 
 class Means(NamedTuple):
     resources: Resources
@@ -42,7 +51,11 @@ class Means(NamedTuple):
 
 
 def means_of(
-    options: Options, spaces: Spaces, results: Sequence[Value], workers: Workers | None, saved: Record | None
+    options: Options,
+    spaces: Spaces,
+    results: Sequence[Value],
+    workers: "Workers | None",
+    saved: "Record | None",
 ) -> Means:
     """What to plan for. On a cluster that is one thread, so that no tile depends on how many there are."""
     budget, cores, cache, caveat = options.budget, _cores(), _cache_bytes(), ""
@@ -62,8 +75,20 @@ def means_of(
             cores, cache = min(max(cores, _ACCELERATOR_THREADS[0]), _ACCELERATOR_THREADS[-1]), 0
     if saved:
         is_named = options.device_budget or not options.budget_is_default
-        budget, cores, cache = matching.stored_resources(saved, budget if is_named else None)
+        budget, cores, cache = _stored_resources(saved, budget if is_named else None)
     return Means(Resources(budget, cores, cache, kernels.measure), spaces, caveat)
+
+
+def _stored_resources(saved: "Record", named_budget: int | None) -> tuple[int, int, int]:
+    """The budget, cores and cache from which the planner makes the saved run's plan again."""
+    if named_budget is not None and named_budget < saved["budget"]:
+        raise BudgetError(
+            f"The saved run was planned for a budget of {saved['budget']} bytes "
+            f"({format_bytes(saved['budget'])}), and keeps its plan. Give at least that, as device_budget "
+            "too if there is a device, "
+            f"or another resume folder to start again within {format_bytes(named_budget)}."
+        )
+    return saved["budget"], saved["cores"], saved["cache"]
 
 
 def _on_both_sides(

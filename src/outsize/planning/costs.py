@@ -79,6 +79,10 @@ class Body:
     def carriers(self) -> list[Entry]:
         return [entry for entry in self.region.entries if entry.is_carried]
 
+    def counts(self, tile: Sizes) -> list[int]:
+        """The number of tiles along each loop."""
+        return [-(-extent // size) for extent, size in zip(self.extents, tile)]
+
     @property
     def results(self) -> list[Piece]:
         return [*self.stores, *(Piece(v, total.entry.box(v)) for total in self.totals for v in total.values)]
@@ -134,7 +138,7 @@ class Model:
     """The costs of a body whose arrays are in given places."""
 
     def __init__(self, body: Body, place: Callable[[Value], Place], budget: int) -> None:
-        self.body, self.extents = body, body.extents
+        self.body, self.extents, self.counts = body, body.extents, body.counts
         self.shared = 0  # bytes that are loaded once
         self.buffers, self.states, self.work = Polynomial(), Polynomial(), Polynomial()
         self.panels = Polynomial()  # the buffers that stay the same along the innermost loop
@@ -197,9 +201,6 @@ class Model:
                     self.temporaries[moving] = max(self.temporaries[moving], alive[moving])
             for moving, nbytes in deaths.pop(i, ()):
                 alive[moving] -= nbytes
-
-    def counts(self, tile: Sizes) -> list[int]:
-        return [-(-extent // size) for extent, size in zip(self.extents, tile)]
 
     def temporary_bytes(self, block: Sizes, tile: Sizes) -> float:
         """An estimate of what XLA will report, taking nothing to be fused."""

@@ -6,7 +6,7 @@ import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
-from outsize.errors import format_bytes
+from outsize.errors import format_bytes, format_table
 from outsize.planning.costs import Body
 from outsize.planning.places import Place, Space
 from outsize.planning.tiles import Tiles
@@ -81,7 +81,7 @@ class Pass(Step):
 
     @property
     def counts(self) -> list[int]:
-        return [-(-extent // size) for extent, size in zip(self.body.extents, self.tiles.tile)]
+        return self.body.counts(self.tiles.tile)
 
     @property
     def is_sequential(self) -> bool:
@@ -213,18 +213,10 @@ class Plan:
 
     def __repr__(self) -> str:
         rows = [["pass", "how", "read", "written", "memory", "gives", "source"], *self._rows("")]
-        widths = [max(map(len, column)) for column in zip(*rows)]
-        lines = [
-            "  ".join(
-                cell.rjust(n) if 2 <= i <= 4 else cell.ljust(n)
-                for i, (cell, n) in enumerate(zip(row, widths))
-            )
-            for row in rows
-        ]
         count = len(self.passes)
         summary = (
             f"{count} pass{'es' * (count != 1)}: {format_bytes(self.bytes_read)} read, "
             f"{format_bytes(self.bytes_written)} written, {format_bytes(self.scratch_bytes)} of scratch, "
             f"at most {format_bytes(self.peak_memory)} of {format_bytes(self.budget)} in memory"
         )
-        return "\n".join([summary, *(line.rstrip() for line in lines)])
+        return f"{summary}\n{format_table(rows, right=(2, 3, 4))}"

@@ -38,11 +38,16 @@ def _while(run: Run, eqn: JaxprEqn, operands: Sequence[Any]) -> list[Any]:
 
 def _cond(run: Run, eqn: JaxprEqn, operands: Sequence[Any]) -> list[Any]:
     branches = [functools.partial(run, branch) for branch in eqn.params["branches"]]
+    return switch(eqn, operands[0], branches, *operands[1:])
+
+
+def switch(eqn: JaxprEqn, index: Any, branches: Sequence[Callable[..., Any]], *operands: Any) -> Any:
+    """Choose among new branches as the ``cond`` equation chose among its own."""
     if platforms := eqn.params.get("branches_platforms"):
         # Each branch may compile only for its own platforms.
         choices = {name: f for names, f in zip(platforms, branches) for name in names or ["default"]}
-        return lax.platform_dependent(*operands[1:], **choices)
-    return lax.switch(operands[0], branches, *operands[1:])
+        return lax.platform_dependent(*operands, **choices)
+    return lax.switch(index, branches, *operands)
 
 
 CONTROL_FLOW = {"scan": _scan, "while": _while, "cond": _cond}

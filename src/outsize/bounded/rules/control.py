@@ -15,6 +15,7 @@ from outsize.bounded.primitives import define_size_p, equations, own_dims
 from outsize.bounded.rules.selection import introduce
 from outsize.bounded.symbols import shape_of, symbols_in
 from outsize.program import compat
+from outsize.program.control_flow import switch
 from outsize.program.tracing import trace
 
 
@@ -79,13 +80,7 @@ def _cond(padding: Padding, eqn: JaxprEqn, index: Padded, *operands: Padded) -> 
 
         return run
 
-    if platforms := eqn.params.get("branches_platforms"):
-        # The index is a platform's; only that platform's branch may be compiled.
-        bodies = list(map(rewritten, branches, made))
-        named = {name: body for names, body in zip(platforms, bodies) for name in names or ["default"]}
-        data, counts, padding.fault = lax.platform_dependent(**named)
-    else:
-        data, counts, padding.fault = lax.switch(index.data, list(map(rewritten, branches, made)))
+    data, counts, padding.fault = switch(eqn, index.data, list(map(rewritten, branches, made)))
     receive(padding, counts)
     return with_layouts(layouts(padding), data)
 

@@ -26,6 +26,7 @@ from outsize.running.cluster.shipping import shipment_of
 from outsize.running.cluster.tasks import Order, Outcome, Post, Ticket
 from outsize.running.cluster.workers import Workers, platform_of
 from outsize.running.nests import nest_of
+from outsize.running.resuming.runner import ResumingRunner
 from outsize.running.runner import Runner
 from outsize.storage import MemorySource, Sink, Source
 
@@ -258,3 +259,7 @@ def _key(name: str) -> str:
 
 def _nbytes(sink: Sink) -> int:
     return math.prod(sink.shape) * sink.dtype.itemsize
+
+
+class ResumingClusterRunner(ClusterRunner, ResumingRunner):
+    """It saves between steps, since the workers hold the state of a pass."""

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from outsize.errors import BudgetError, StorageError, format_bytes
+from outsize.errors import StorageError
 from outsize.program.graph import Graph
 from outsize.running.arrays import Stored
 from outsize.running.resuming import fingerprints
@@ -33,18 +33,6 @@ def identify(journal: Journal, graph: Graph, inputs: Sequence[Stored], is_on_clu
             name = array.name if isinstance(array, Source) and array.path else repr(graph.inputs[i])
             raise refusal(folder, f"its input {i} ({name}) has changed, or is another")
     return call
-
-
-def stored_resources(saved: Record, named_budget: int | None) -> tuple[int, int, int]:
-    """The budget, cores and cache from which the planner makes the saved run's plan again."""
-    if named_budget is not None and named_budget < saved["budget"]:
-        raise BudgetError(
-            f"The saved run was planned for a budget of {saved['budget']} bytes "
-            f"({format_bytes(saved['budget'])}), and keeps its plan. Give at least that, as device_budget "
-            "too if there is a device, "
-            f"or another resume folder to start again within {format_bytes(named_budget)}."
-        )
-    return saved["budget"], saved["cores"], saved["cache"]
 
 
 def was_published(journal: Journal, path: Any, positions: Sequence[int]) -> bool:
