@@ -178,6 +178,19 @@ def test_a_while_loop_that_all_elements_leave_together():
     assert_close(looped(halve, ({}, {0: "i"}))(X), (np.int32(steps), X / 2**steps))
 
 
+@pytest.mark.parametrize("resources", [{}, {"i": SerialLoop(2)}, {"j": SerialLoop(2)}])
+def test_a_while_loop_that_each_column_leaves_in_its_own_time(resources):
+    def grow(x):
+        return lax.while_loop(lambda c: lax.pmax(c, "i") < 50, lambda c: c + lax.pmin(c, "i"), x)
+
+    x = np.int32([[1, 9, 50], [2, 7, 3], [4, 30, 1]])
+    expected = x.copy()
+    for column in expected.T:
+        while column.max() < 50:
+            column += column.min()
+    np.testing.assert_array_equal(xmap(grow, ["i", "j"], ["i", "j"], axis_resources=resources)(x), expected)
+
+
 @pytest.mark.parametrize(
     "f",
     [

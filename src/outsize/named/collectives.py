@@ -14,6 +14,7 @@ from jax.extend.core import JaxprEqn
 
 from outsize.errors import UnsupportedError
 from outsize.named.axes import AxisError
+from outsize.named.lanes import while_in_lanes
 from outsize.named.reductions import REDUCTIONS
 from outsize.named.variation import names_of, with_axes, within
 from outsize.program.interpreter import Interpreter, bind, source_line
@@ -41,6 +42,9 @@ class Simplifier(Interpreter):
     def owns(self, eqn: JaxprEqn) -> bool:
         """Whether the collective is over a name of this xmap."""
         return any(name in self.sizes for name in names_of(eqn))
+
+
+Simplifier.rule("while")(while_in_lanes)
 
 
 def _is_collective(eqn: JaxprEqn) -> bool:
