@@ -230,6 +230,22 @@ def test_a_narrow_sum_is_accumulated_in_float32():
     assert (total, total.dtype) == (1024, jnp.bfloat16)
 
 
+def test_a_narrow_gradient_is_accumulated_in_float32():
+    def loss(w):
+        return looped(lambda x: x * w * w, chunks=1024)(jnp.ones(1024, jnp.bfloat16)).sum()
+
+    first, second = jax.jit(jax.value_and_grad(jax.grad(loss)))(jnp.bfloat16(3))
+    assert (first, second, first.dtype) == (2 * 3 * 1024, 2 * 1024, jnp.bfloat16)
+
+
+def test_a_narrow_sum_is_rounded_once():
+    def total(x, in_axes, sizes):
+        return xmap(lambda x: lax.psum(x, ("i", "j")), in_axes, {}, axis_sizes=sizes)(np.float16(x))
+
+    assert total([[6e4, 6e4], [-6e4, -5.6e4]], ["i", "j"], {}) == 4000
+    assert total(2.0**-10, {}, {"i": 2**17, "j": 1}) == 2**7  # a size that float16 cannot hold
+
+
 def test_a_value_compared_with_its_own_maximum_is_computed_once():
     def winners(x):
         y = jnp.sin(x) * 1.7 + 0.3

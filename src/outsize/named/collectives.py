@@ -15,7 +15,7 @@ from jax.extend.core import JaxprEqn
 from outsize.errors import UnsupportedError
 from outsize.named.axes import AxisError
 from outsize.named.lanes import while_in_lanes
-from outsize.named.reductions import REDUCTIONS
+from outsize.named.reductions import REDUCTIONS, is_narrow
 from outsize.named.variation import names_of, with_axes, within
 from outsize.program.interpreter import Interpreter, bind, source_line
 from outsize.program.staging import trace_flat
@@ -54,7 +54,10 @@ def _is_collective(eqn: JaxprEqn) -> bool:
 @Simplifier.rule(*REDUCTIONS)
 def _reduce(self: Simplifier, eqn: JaxprEqn, x: Any) -> Any:
     axes = eqn.params["axes"]
-    if positional := tuple(axis for axis in axes if isinstance(axis, int)):
+    positional = tuple(axis for axis in axes if isinstance(axis, int))
+    if eqn.primitive.name == "psum" and is_narrow(x) and (positional or self.owns(eqn)):
+        return _reduce(self, eqn, lax.convert_element_type(x, jnp.float32)).astype(x.dtype)
+    if positional:
         x = REDUCTIONS[eqn.primitive.name].whole(x, positional)
     # The innermost name first, so that a loop over it need not communicate along the outer ones.
     for name in reversed([*self.sizes]):

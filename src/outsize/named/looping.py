@@ -138,16 +138,17 @@ class _Schedule:
                 equations.append(eqn)
                 needed.update(dict.fromkeys(_variables(eqn.invars)))
         inputs = [var for var in needed if isinstance(self.values.get(var), Stacked)]
-        uniform = {var: self.values[var] for var in needed if var in self.values and var not in inputs}
+        uniform = [var for var in needed if var in self.values and var not in inputs]
 
-        def element(*rows: Any) -> tuple[list[Any], list[Any]]:
-            values = uniform | dict(zip(inputs, rows))
+        def element(shared: list[Any], rows: list[Any]) -> tuple[list[Any], list[Any]]:
+            values = dict(zip(uniform + inputs, shared + rows))
             for eqn in reversed(equations):
                 _evaluate(values, eqn, bind)
             return [values[var] for var in store], [values[var] for var in terms]
 
         kinds = [(REDUCTIONS[eqn.primitive.name], eqn.outvars[0].aval) for eqn in reductions]
-        stacked, reduced = run_pass(self.axis, element, [self.values[var].array for var in inputs], kinds)
+        shared, arrays = [self.values[var] for var in uniform], [self.values[var].array for var in inputs]
+        stacked, reduced = run_pass(self.axis, element, shared, arrays, kinds)
         self.values.update(zip(store, map(Stacked, stacked)))
         self.values.update(zip([eqn.outvars[0] for eqn in reductions], reduced))
 

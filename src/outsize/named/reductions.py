@@ -9,23 +9,26 @@ import jax.numpy as jnp
 from jax import lax
 
 
+def is_narrow(x: Any) -> bool:
+    """Whether ``x`` holds floats that a sum must widen to float32."""
+    dtype = jax.typeof(x).dtype
+    return jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize < 4
+
+
 class Sum:
-    """Adds in at least float32."""
+    """Adds in the dtype of its operand, which `Simplifier` has widened."""
 
     def whole(self, x: Any, axes: tuple[int, ...]) -> Any:
-        return lax.reduce_sum(lax.convert_element_type(x, self._wide(x.dtype)), axes).astype(x.dtype)
+        return lax.reduce_sum(x, axes)
 
     def start(self, aval: Any) -> Any:
-        return _zeros(aval, self._wide(aval.dtype))
+        return _zeros(aval, aval.dtype)
 
     def add(self, total: Any, chunk: Any) -> Any:
-        return total + lax.reduce_sum(chunk.astype(total.dtype), (0,))
+        return total + self.whole(chunk, (0,))
 
-    def finish(self, total: Any, aval: Any) -> Any:
-        return total.astype(aval.dtype)
-
-    def _wide(self, dtype: Any) -> Any:
-        return jnp.float32 if jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize < 4 else dtype
+    def finish(self, total: Any) -> Any:
+        return total
 
 
 @dataclass(frozen=True)
@@ -60,7 +63,7 @@ class Extreme:
             winner = _pick_sharing_ties(self, best, new, new_count / total)
         return winner, total
 
-    def finish(self, state: Any, aval: Any) -> Any:
+    def finish(self, state: Any) -> Any:
         return state[0]
 
     def pick(self, a: Any, b: Any) -> Any:
