@@ -75,7 +75,7 @@ class AxesTree:
         return each
 
 
-def axis_sizes(
+def agreed_sizes(
     given: Mapping[str, Any], avals: Sequence[Any], positions: Sequence[Positions], labels: Sequence[str]
 ) -> dict[str, Any]:
     """The size of every name, from the arguments and from those ``given``."""

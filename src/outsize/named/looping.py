@@ -5,7 +5,7 @@ needs it computes it again, a chunk at a time. A collective ends a pass, and its
 """
 
 import functools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -18,14 +18,12 @@ from outsize.errors import UnsupportedError
 from outsize.named.chunks import Axis, run_pass
 from outsize.named.lanes import while_in_lanes
 from outsize.named.reductions import REDUCTIONS
-from outsize.named.variation import couples_elements, names_of, varying_results, with_axes, within
+from outsize.named.ties import compared_with_their_extreme
+from outsize.named.variation import couples_elements, names_of, variables, varying_results, with_axes
 from outsize.program import compat
 from outsize.program.control_flow import CONTROL_FLOW
 from outsize.program.interpreter import Interpreter, bind, source_line
 from outsize.program.staging import trace_flat
-
-_COMPARISONS = frozenset(["eq", "ne", "ge", "gt", "le", "lt"])
-_KEEP_TIES = frozenset(["sub", "abs", "convert_element_type", "broadcast_in_dim", "reshape", "stop_gradient"])
 
 
 class Stacked(NamedTuple):
@@ -97,7 +95,7 @@ class _Schedule:
             zip([*jaxpr.jaxpr.constvars, *jaxpr.jaxpr.invars], [*jaxpr.consts, *args], strict=True)
         )
         self.derivable: dict[Any, JaxprEqn] = {}
-        self.kept = {*_variables(jaxpr.jaxpr.outvars), *_compared_with_their_extreme(jaxpr.eqns, axis.name)}
+        self.kept = {*variables(jaxpr.jaxpr.outvars), *compared_with_their_extreme(jaxpr.eqns, axis.name)}
 
     def results(self) -> list[Any]:
         waiting = [(eqn, couples_elements(eqn, self.axis.name, self.axis.size)) for eqn in self.jaxpr.eqns]
@@ -110,7 +108,7 @@ class _Schedule:
         waiting, store, reductions, effectful = [], [], [], []
         for eqn, coupled in equations:
             _check_holds_only_arrays(eqn, self.axis)
-            missing = [var for var in _variables(eqn.invars) if var not in self.values]
+            missing = [var for var in variables(eqn.invars) if var not in self.values]
             varies = missing or any(isinstance(_read(self.values, atom), Stacked) for atom in eqn.invars)
             if any(var not in self.derivable for var in missing):
                 waiting.append((eqn, coupled))
@@ -136,7 +134,7 @@ class _Schedule:
         for eqn in reversed(self.jaxpr.eqns):
             if id(eqn) in roots or any(var in needed and var not in self.values for var in eqn.outvars):
                 equations.append(eqn)
-                needed.update(dict.fromkeys(_variables(eqn.invars)))
+                needed.update(dict.fromkeys(variables(eqn.invars)))
         inputs = [var for var in needed if isinstance(self.values.get(var), Stacked)]
         uniform = [var for var in needed if var in self.values and var not in inputs]
 
@@ -202,27 +200,6 @@ def _swap_leading_axes(rows: Any) -> Any:
     return Stacked(jnp.swapaxes(rows.array, 0, 1)) if isinstance(rows, Stacked) else rows
 
 
-def _compared_with_their_extreme(equations: Sequence[JaxprEqn], name: str) -> Iterator[Any]:
-    """The floats ``x`` of tests like ``x == pmax(x)``, which recomputing could miss by a last bit."""
-    for extreme in equations:
-        if extreme.primitive.name not in ("pmax", "pmin") or name not in names_of(extreme):
-            continue
-        before, after, tested = set(_variables(extreme.invars)), set(extreme.outvars), set()
-        for eqn in equations:
-            if not after.isdisjoint(_variables(eqn.invars)):
-                after.update(eqn.outvars)
-                if any(inner.primitive.name in _COMPARISONS for inner in within(eqn)):
-                    tested.update(_variables(eqn.invars))
-        for eqn in reversed(equations):
-            if not before.isdisjoint(eqn.outvars):
-                before.update(_variables(eqn.invars))
-            elif not tested.isdisjoint(eqn.outvars) and (
-                after.isdisjoint(eqn.outvars) or eqn.primitive.name in _KEEP_TIES
-            ):
-                tested.update(_variables(eqn.invars))
-        yield from (var for var in tested & before if jnp.issubdtype(var.aval.dtype, jnp.inexact))
-
-
 def _check_holds_only_arrays(eqn: JaxprEqn, axis: Axis) -> None:
     if not all(isinstance(atom.aval, jax.core.ShapedArray) for atom in eqn.invars):
         raise UnsupportedError(
@@ -234,10 +211,6 @@ def _check_holds_only_arrays(eqn: JaxprEqn, axis: Axis) -> None:
 def _has_effects(eqn: JaxprEqn) -> bool:
     # JAX records the use of an outer name as an effect too, in a class that it does not export.
     return any(type(effect).__name__ != "NamedAxisEffect" for effect in eqn.effects)
-
-
-def _variables(atoms: Iterable[Any]) -> list[Any]:
-    return [atom for atom in atoms if not isinstance(atom, Literal)]
 
 
 def _read(values: dict[Any, Any], atom: Any) -> Any:

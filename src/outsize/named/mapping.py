@@ -13,7 +13,7 @@ from jax.extend.core import InconclusiveDimensionOperation, jaxpr_as_fun, mapped
 from jax.sharding import AxisType, PartitionSpec
 
 from outsize.errors import UnsupportedError
-from outsize.named.axes import AxesTree, AxisError, Positions, axis_sizes
+from outsize.named.axes import AxesTree, AxisError, Positions, agreed_sizes
 from outsize.named.chunks import Axis
 from outsize.named.collectives import Simplifier
 from outsize.named.looping import loop_map
@@ -144,7 +144,7 @@ class _Call:
             axes.positions(aval.ndim, f"argument {label}")
             for axes, aval, label in zip(request.in_axes.for_each_leaf(args, labels), self.avals, labels)
         ]
-        self.sizes = axis_sizes(dict(request.sizes), self.avals, self.inputs, labels)
+        self.sizes = agreed_sizes(dict(request.sizes), self.avals, self.inputs, labels)
         self.resources = dict.fromkeys(self.sizes, Resources()) | dict(request.resources)
         self._check_names(labels)
 

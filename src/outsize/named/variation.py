@@ -1,12 +1,12 @@
 """Which equations use a named axis, and which values vary along it."""
 
 import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import JaxprEqn, jaxprs_in_params, unmapped_aval
+from jax.extend.core import JaxprEqn, Literal, jaxprs_in_params, unmapped_aval
 
 from outsize.program.interpreter import bind
 from outsize.program.staging import trace_flat
@@ -43,6 +43,11 @@ def within(eqn: JaxprEqn) -> Iterator[JaxprEqn]:
     for jaxpr in jaxprs_in_params(eqn.params):
         for inner in jaxpr.eqns:
             yield from within(inner)
+
+
+def variables(atoms: Iterable[Any]) -> list[Any]:
+    """The atoms that are not literals."""
+    return [atom for atom in atoms if not isinstance(atom, Literal)]
 
 
 def names_of(eqn: JaxprEqn) -> tuple[str, ...]:
