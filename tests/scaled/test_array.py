@@ -63,6 +63,11 @@ def test_empty_arrays_and_scalars():
     assert float(as_scaled(3.0, E4M3)) == 3
 
 
+@pytest.mark.parametrize("make", [np.int64, np.uint64, list, lambda x: [np.int64(n) for n in x]])
+def test_large_integers_do_not_wrap(make):
+    np.testing.assert_array_equal(meaning(as_scaled(make([2**40, 3 * 2**31]), F16)), [2**40, 3 * 2**31])
+
+
 DATA = np.ones((4, 6), np.float16)
 
 

@@ -39,10 +39,16 @@ def as_scaled(x: Any, dtype: Any, *, axis: Any = None, block: int | None = None)
     if isinstance(x, ScaledArray):
         x = x.to_array()
     elif not isinstance(x, jax.Array):
-        x = jnp.asarray(x)
+        x = jnp.asarray(jax.tree.map(_integers_as_floats, x))
     if jnp.issubdtype(x.dtype, jnp.complexfloating):
         raise ScalingError(f"as_scaled takes real numbers, not {x.dtype}; scale x.real and x.imag apart.")
     return measure(x, dtype, measured_over(x.shape, axis, block))
+
+
+def _integers_as_floats(x: Any) -> Any:
+    """JAX would wrap an int64 into an int32."""
+    is_integer = not isinstance(x, jax.Array) and np.asarray(x).dtype.kind in "iu"
+    return np.asarray(x, np.float32) if is_integer else x
 
 
 @partial(jax.jit, static_argnames=("dtype", "layout", "loud"))
