@@ -5,7 +5,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import jaxprs_in_params
 
-from outsize.scaled import ScaledArray, as_scaled, autoscale
+from outsize.scaled import as_scaled, autoscale
+from outsize.scaled.array import is_scaled
 
 F16, BF16, INT8 = jnp.float16, jnp.bfloat16, jnp.int8
 E4M3, E5M2 = jnp.float8_e4m3fn, jnp.float8_e5m2
@@ -15,10 +16,6 @@ ROUNDING = {F16: 2.0**-11, BF16: 2.0**-8, E4M3: 2.0**-4, E5M2: 2.0**-3, INT8: 1 
 
 def normal(*shape, size=1.0, seed=0):
     return (np.random.default_rng([seed, *shape]).standard_normal(shape) * size).astype(np.float32)
-
-
-def is_scaled(x):
-    return isinstance(x, ScaledArray)
 
 
 def meaning(x):

@@ -70,13 +70,17 @@ def _window(x: ScaledArray, sizes: Shape) -> Shape:
 
 def _relabelled(data: Any, x: ScaledArray, new_axes: dict[int, int]) -> ScaledArray:
     """``data``, which is that of ``x`` with axes reordered, and others added or dropped, and its scale."""
-    layout = x.layout
-    axis = None if layout.axis is None else new_axes.get(layout.axis)
-    scale = x.scale
+    layout, scale = x.layout, x.scale
     if layout.scale_shape:
         counts = {new: layout.counts[old] for old, new in new_axes.items()}
         order = sorted(range(x.ndim), key=lambda old: new_axes.get(old, -1))
         scale = jnp.transpose(scale, order).reshape([counts.get(i, 1) for i in range(data.ndim)])
+    return _with_blocks_of(x, data, scale, new_axes)
+
+
+def _with_blocks_of(x: ScaledArray, data: Any, scale: Any, new_axes: dict[int, int]) -> ScaledArray:
+    """A `ScaledArray` with the blocks of ``x``, if ``new_axes`` says where their axis has gone."""
+    axis = None if x.layout.axis is None else new_axes.get(x.layout.axis)
     return ScaledArray(data, scale, block=None if axis is None else x.block, axis=axis)
 
 
@@ -114,7 +118,7 @@ def _reshape(eqn: JaxprEqn, x: ScaledArray) -> Any:
         return ScaledArray(bind(eqn, [x.data])[0], x.scale.reshape(()))
     if eqn.params["dimensions"] is not None or x.size == 0:
         return None
-    before, after, block_axis = list(layout.counts), [1] * len(shape), None
+    before, after, new_axes = list(layout.counts), [1] * len(shape), {}
     for source, target in _matching_runs(x.shape, shape):
         if layout.varying.isdisjoint(source):
             continue
@@ -124,13 +128,11 @@ def _reshape(eqn: JaxprEqn, x: ScaledArray) -> Any:
             for axis in target:
                 after[axis] = shape[axis]
         elif len(source) == len(target) == 1:
-            [block_axis] = target
-            after[block_axis] = before[source[0]]
+            new_axes[source[0]], after[target[0]] = target[0], before[source[0]]
         else:
             return _reshape(eqn, unblocked(x, source))
     scale = jnp.broadcast_to(x.scale, before).reshape(after)
-    block = None if block_axis is None else x.block
-    return ScaledArray(bind(eqn, [x.data])[0], scale, block=block, axis=block_axis)
+    return _with_blocks_of(x, bind(eqn, [x.data])[0], scale, new_axes)
 
 
 @_moves("rev")
@@ -195,8 +197,7 @@ def _gather(eqn: JaxprEqn, x: ScaledArray, indices: Any) -> ScaledArray | None:
         scale = lax.slice(scale, [0] * scale.ndim, limits)
     dropped = {*numbers.collapsed_slice_dims, *numbers.operand_batching_dims}
     new_axes = dict(zip([axis for axis in range(x.ndim) if axis not in dropped], numbers.offset_dims))
-    axis = None if x.layout.axis is None else new_axes.get(x.layout.axis)
-    return ScaledArray(data, scale, block=None if axis is None else x.block, axis=axis)
+    return _with_blocks_of(x, data, scale, new_axes)
 
 
 @_moves("pad")
