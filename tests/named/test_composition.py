@@ -24,12 +24,18 @@ def softmax(x):
     return weights / lax.psum(weights, "i")
 
 
+def gradient_of_squared_softmax(x):
+    p = np.exp(2 * x) / np.exp(2 * x).sum(0)
+    return 4 * p * (p - (p * p).sum(0))
+
+
 def test_a_filtered_axis_can_be_named(resources):
     def loss(x):
         return (over_rows(softmax, resources)(compress(x[:, 0] > 0, x)) ** 2).sum()
 
-    expected = jax.grad(lambda x: (jax.nn.softmax(2 * x[X[:, 0] > 0], 0) ** 2).sum())(X)
-    np.testing.assert_allclose(jax.grad(dynamic(loss))(X), expected, atol=1e-5)
+    kept, expected = X[:, 0] > 0, np.zeros_like(X)
+    expected[kept] = gradient_of_squared_softmax(X[kept])
+    np.testing.assert_allclose(jax.jit(jax.grad(dynamic(loss)))(X), expected, atol=1e-5)
 
 
 def test_each_element_filters_for_itself(resources):
@@ -45,6 +51,5 @@ def test_each_element_filters_for_itself(resources):
 
 def test_autoscale_of_a_gradient(resources):
     gradient = jax.grad(lambda x: (over_rows(softmax, resources)(x) ** 2).sum())
-    result = autoscale(gradient)(as_scaled(X, jnp.float16))
-    expected = jax.grad(lambda x: (jax.nn.softmax(2 * x, 0) ** 2).sum())(X)
-    np.testing.assert_allclose(result.to_array(), expected, atol=5e-3)
+    result = jax.jit(autoscale(gradient))(as_scaled(X, jnp.float16))
+    np.testing.assert_allclose(result.to_array(), gradient_of_squared_softmax(X), atol=5e-3)

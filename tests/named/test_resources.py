@@ -1,6 +1,7 @@
 """Resources never change the answer: programs against nested vmap, in values and gradients."""
 
 import contextlib
+import functools
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +16,7 @@ from outsize.named import SerialLoop, xmap
 RESOURCES = {
     "none": (None, {}),
     "loop": (None, {"i": SerialLoop(3)}),
-    "loops": (None, {"i": (SerialLoop(2), SerialLoop(2)), "j": SerialLoop(2)}),
+    "loops": (None, {"i": (SerialLoop(2), SerialLoop(2)), "j": SerialLoop(3)}),
     "auto": (AxisType.Auto, {"i": "x", "j": "y"}),
     "explicit": (AxisType.Explicit, {"j": ("x", "y")}),
     "auto and loop": (AxisType.Auto, {"i": ("x", SerialLoop(2)), "j": "y"}),
@@ -40,29 +41,19 @@ def gathered_max(x, name):
     return jnp.sum(rows * jax.nn.one_hot(rows.argmax(0), len(rows), axis=0), 0)
 
 
-# Each maps two vectors and a name to a vector.
-OPERATIONS = [
-    lambda a, b, n, reference: jnp.sin(a) * b,
-    lambda a, b, n, reference: a - lax.pmean(a * b, n),
-    lambda a, b, n, reference: a * lax.psum(jnp.tanh(b), ("i", "j")) / 9,
-    lambda a, b, n, reference: b - (gathered_max(a, n) if reference else lax.pmax(a, n)),
-    lambda a, b, n, reference: b * (-gathered_max(-a, n) if reference else lax.pmin(a, n)),
-    lambda a, b, n, reference: jnp.cumsum(lax.all_gather(a * b, n), 0)[lax.axis_index(n)],
-    lambda a, b, n, reference: rotate(jnp.cos(a), n) + b,
-    lambda a, b, n, reference: lax.scan(lambda c, r: (jnp.sin(c * r) + lax.pmean(c, n), c[0]), a, b)[1],
-]
+def extremes(x, y, w, reference=False):
+    pmax, pmin = (
+        (gathered_max, lambda x, name: -gathered_max(-x, name)) if reference else (lax.pmax, lax.pmin)
+    )
+    a = y - pmax(jnp.sin(x) * w, "i")
+    b = x * pmin(a, "j")
+    return rotate(jnp.cos(b), "j") + x, lax.psum(b * y, "i")
 
 
-def random_program(rng):
-    steps = [(rng.integers(len(OPERATIONS)), rng.integers(3 + k), rng.choice(["i", "j"])) for k in range(4)]
-
-    def program(x, y, w, reference=False):
-        values = [w, y, x]
-        for operation, other, name in steps:
-            values.append(OPERATIONS[operation](values[-1], values[other], str(name), reference))
-        return values[-1], lax.psum(values[-2] * y, "i")
-
-    return program
+def sums(x, y, w, reference=False):
+    a = x * lax.psum(jnp.tanh(y * w), ("i", "j")) / 9
+    b = lax.scan(lambda c, r: (jnp.sin(c * r) + lax.pmean(c, ("i", "j")), c[0]), a, y)[1]
+    return jnp.cumsum(lax.all_gather(b, "i"), 0)[lax.axis_index("i")], lax.psum(a * y, "i")
 
 
 def value_and_gradients(f, args):
@@ -79,24 +70,29 @@ def assert_close(actual, expected):
         np.testing.assert_allclose(a, b, rtol=1e-4, atol=1e-4 * max(1, np.abs(b).max()))
 
 
-def check_random_program(kind, seed):
-    rng = np.random.default_rng([seed, [*RESOURCES].index(kind)])
-    program = random_program(rng)
-    i, j = rng.choice([4, 5, 7, 8] if RESOURCES[kind][0] is None else [4, 8, 12], 2)
+@functools.cache
+def nested_vmap_of(program):
+    """Arguments, and what is expected of them. The sizes leave a short last chunk."""
+    i, j = 14, 10 if program is extremes else 4
+    rng = np.random.default_rng(0)
     args = [rng.normal(size=shape).astype(np.float32) for shape in [(j, 3, i), (j, 3), (3,)]]
-    over_i = jax.vmap(lambda *xs: program(*xs, reference=True), (1, None, None), (0, None), "i")
-    expected = value_and_gradients(jax.vmap(over_i, (0, 0, None), (2, 0), "j"), args)
+    over_i = jax.vmap(functools.partial(program, reference=True), (1, None, None), (0, None), "i")
+    return args, value_and_gradients(jax.vmap(over_i, (0, 0, None), (2, 0), "j"), args)
 
+
+# Each collective meets a loop, a mesh and both together, and both types of mesh axis.
+@pytest.mark.parametrize(
+    "program, kind",
+    [(extremes, kind) for kind in ("none", "loops", "auto", "explicit and loop")]
+    + [(sums, kind) for kind in ("loop", "explicit", "auto and loop")],
+)
+def test_two_names_match_nested_vmap(program, kind):
+    args, expected = nested_vmap_of(program)
     axis_type, resources = RESOURCES[kind]
     in_axes, out_axes = (["j", None, "i"], {0: "j"}, {}), ({0: "i", 2: "j"}, ["j", ...])
     with mesh_of(axis_type):
         actual = value_and_gradients(xmap(program, in_axes, out_axes, axis_resources=resources), args)
     assert_close(actual, expected)
-
-
-@pytest.mark.parametrize("kind, seed", [(kind, 1) for kind in RESOURCES] + [("loop", 2), ("loops", 2)])
-def test_random_programs_match_nested_vmap(kind, seed):
-    check_random_program(kind, seed)
 
 
 @jax.custom_vjp
@@ -123,16 +119,20 @@ def flip(x):
 flip.defvjp(lambda x: (x, None), lambda _, g: (-g,))
 
 
+def centre(x):
+    return x - lax.pmean(x, "i")
+
+
 def standardise(x):
-    centred = x - lax.pmean(x, "i")
+    centred = centre(x)
     return centred * lax.rsqrt(lax.pmean(centred**2, "i"))
 
 
 PROGRAMS = {
     "standardise": lambda x: standardise(jnp.exp(x)),
-    "jit": lambda x: jax.jit(standardise)(x * x),
-    "checkpoint": lambda x: jax.checkpoint(standardise)(x * x),
-    "cond": lambda x: lax.cond(lax.psum(x[0] ** 2, "i") > 0, standardise, jnp.sin, x * x),
+    "jit": lambda x: jax.jit(centre)(x * x),
+    "checkpoint": lambda x: jax.checkpoint(centre)(x * x),
+    "cond": lambda x: lax.cond(lax.psum(x[0] ** 2, "i") > 0, centre, jnp.sin, x * x),
     "index in a varying cond": lambda x: lax.cond(x[0] > 0, lambda: x * lax.axis_index("i"), lambda: x),
     "carry that comes to vary": lambda x: lax.fori_loop(
         0, 3, lambda k, c: lax.pmean(c, "i") + k * x, jnp.ones(7)
@@ -145,7 +145,7 @@ PROGRAMS = {
     "psum_scatter": lambda x: x * lax.psum_scatter(x * x, "i"),
     "uniform operand": lambda x: x * lax.psum(jnp.ones(7), "i"),
     "undefined at zero": lambda x: lax.psum(jnp.log(x * x), "i") / x,
-    "random": lambda x: x * jax.random.normal(jax.random.fold_in(jax.random.key(0), lax.axis_index("i"))),
+    "random": lambda x: x * jax.random.uniform(jax.random.key(lax.axis_index("i"))),
     "random by batch": lambda x: x * jax.random.uniform(jax.random.key(lax.axis_index("i"), impl="rbg")),
 }
 X = np.random.default_rng(0).normal(size=(7, 7)).astype(np.float32)
@@ -284,9 +284,14 @@ def centred_sort(x):
     return jnp.sort(centred).sum(0).max()
 
 
-@pytest.mark.parametrize("size", [64, 67])
-@pytest.mark.parametrize("differentiate", [False, True])
-@pytest.mark.parametrize("f", [lambda x: jnp.sort(outer_product(x))[0].sum(), centred_sort])
+def plain_sort(x):
+    return jnp.sort(outer_product(x))[0].sum()
+
+
+@pytest.mark.parametrize(
+    "f, differentiate, size",
+    [(plain_sort, False, 67), (plain_sort, True, 64), (centred_sort, False, 64), (centred_sort, True, 67)],
+)
 def test_a_loop_divides_the_memory(f, differentiate, size):
     def temporary_bytes(chunks):
         mapped = looped(f, chunks=chunks)

@@ -115,7 +115,7 @@ def test_second_derivatives_of_a_closure():
             X[0, 0]
         )
 
-    assert jax.hessian(loss)(2.0) == 3 * 6 * 2
+    assert jax.jit(jax.hessian(loss))(2.0) == 3 * 6 * 2
 
 
 def pair(params, x):
