@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import jaxprs_in_params
 
-from outsize.scaled import as_scaled, autoscale
+from outsize.scaled import autoscale
 from outsize.scaled.array import is_scaled
 
 F16, BF16, INT8 = jnp.float16, jnp.bfloat16, jnp.int8
@@ -30,10 +30,6 @@ def meaning(x):
 
 def decoded(tree):
     return jax.tree.map(lambda x: meaning(x).astype("f4") if is_scaled(x) else x, tree, is_leaf=is_scaled)
-
-
-def scaled(tree, dtype=F16, **layout):
-    return jax.tree.map(lambda x: as_scaled(x, dtype, **layout), tree)
 
 
 def error(got, want):

@@ -4,8 +4,7 @@
 from outsize.scaled import contractions, control, exact, movement  # noqa: F401
 from outsize.scaled.array import ScaledArray
 from outsize.scaled.extension import register_scaled_op
-from outsize.scaled.report import RoundingPoint, RoundingReport
 from outsize.scaled.rounding import as_scaled
 from outsize.scaled.transform import autoscale
 
-__all__ = ["RoundingPoint", "RoundingReport", "ScaledArray", "as_scaled", "autoscale", "register_scaled_op"]
+__all__ = ["ScaledArray", "as_scaled", "autoscale", "register_scaled_op"]
