@@ -72,8 +72,8 @@ def assert_close(actual, expected):
 
 @functools.cache
 def nested_vmap_of(program):
-    """Arguments, and what is expected of them. The sizes leave a short last chunk."""
-    i, j = 14, 10 if program is extremes else 4
+    """Arguments, and what is expected of them."""
+    i, j = (8, 14) if program is extremes else (12, 4)  # 14 leaves a short last chunk, which compiles apart
     rng = np.random.default_rng(0)
     args = [rng.normal(size=shape).astype(np.float32) for shape in [(j, 3, i), (j, 3), (3,)]]
     over_i = jax.vmap(functools.partial(program, reference=True), (1, None, None), (0, None), "i")
@@ -365,9 +365,9 @@ def test_nested_calls_with_resources_under_vmap(kind):
 
     inner = xmap(f, ["j"], ["j"], axis_resources={"j": resources["j"]})
     outer = xmap(inner, ["i", ...], ["i", ...], axis_resources={"i": resources["i"]})
-    x = np.stack([X[:6, :4], X[1:, 3:]])
+    x = np.random.default_rng(0).normal(size=(2, 14, 10)).astype(np.float32)  # both leave a short last chunk
     with mesh_of(axis_type):
         actual = jax.vmap(outer)(x)
     squares = x * x
-    expected = squares - squares.mean((1, 2), keepdims=True) + squares.max(1, keepdims=True) * np.arange(4)
+    expected = squares - squares.mean((1, 2), keepdims=True) + squares.max(1, keepdims=True) * np.arange(10)
     assert_close(actual, expected.astype(np.float32))
