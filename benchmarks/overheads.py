@@ -16,7 +16,8 @@ from outsize.extend import trace
 
 def importing(statement):
     script = f"import time, jax; t = time.perf_counter(); {statement}; print(time.perf_counter() - t)"
-    return f"{min(float(subprocess.check_output([sys.executable, '-c', script])) for _ in range(5)) * 1e3:.0f} ms"
+    times = [float(subprocess.check_output([sys.executable, "-c", script])) for _ in range(5)]
+    return f"{min(times) * 1e3:.0f} ms"
 
 
 def planning():

@@ -19,7 +19,7 @@ def test_a_plain_call_imports_no_rewrite_cluster_or_other_format(tmp_path):
         np.save(sys.argv[1], np.arange(4.0))
         x = oz.open(sys.argv[1])
         assert oz.jit(lambda x: x.sum())(x) == 6 and x[np.arange(4) > 1].tolist() == [2, 3]
-        parts = {"scaled", "bounded", "named", "cluster", "resuming", "zarr", "hdf5"}
+        parts = {"scaled", "bounded", "named", "cluster", "resuming", "reader", "safetensors"}
         print([name for name in sys.modules if name.startswith("outsize") and parts & {*name.split(".")}])
     """
     assert run_python(script, tmp_path / "x.npy").strip() == "[]"

@@ -58,6 +58,17 @@ def test_rules_reach_into_nested_jaxprs(nesting):
     np.testing.assert_allclose(results, nested(nesting, jnp.cos)(X, Y), rtol=1e-6)
 
 
+def test_a_loop_whose_lanes_end_at_different_turns():
+    def repeated(f):
+        def loop(x, turns):
+            return lax.while_loop(lambda c: c[0] < turns, lambda c: (c[0] + 1, f(c[1])), (0, x))[1]
+
+        return jax.vmap(loop)
+
+    (result,) = SinToCos().run(trace(repeated(jnp.sin), X, Y).jaxpr, X, Y)
+    np.testing.assert_allclose(result, repeated(jnp.cos)(X, Y), rtol=1e-6)
+
+
 def test_rules_belong_to_one_subclass_and_its_children():
     class Child(SinToCos):
         pass

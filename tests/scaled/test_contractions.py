@@ -117,3 +117,14 @@ def test_convolution_gradients(axis):
     gradient = jax.grad(lambda x, kernel: jnp.square(convolve(x, kernel)).sum(), (0, 1))
     images = IMAGES * np.float32([1, 3, 9, 27])[:, None, None, None] * np.float32([8, 4, 2, 1])
     check(gradient, as_scaled(images, F16, axis=axis), KERNEL, within=3e-3)
+
+
+def test_a_product_in_blocks_keeps_the_sharding_that_was_asked_for():
+    x, w = np.random.default_rng(0).integers(-4, 5, (2, 16, 16)).astype(np.float32)
+    rows = jax.sharding.PartitionSpec("rows", None)
+    mesh = jax.make_mesh((4,), ("rows",), (jax.sharding.AxisType.Explicit,), devices=jax.devices("cpu"))
+    with jax.set_mesh(mesh):
+        product = autoscale(lambda x, w: jnp.dot(x, w, out_sharding=rows))
+        got = jax.jit(lambda x, w: product(as_scaled(x, jnp.float16, block=4), w).to_array())(x, w)
+    assert got.sharding.spec == rows
+    np.testing.assert_allclose(got, x @ w, rtol=2e-3)

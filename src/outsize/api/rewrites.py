@@ -11,7 +11,6 @@ from outsize.api import wrapped
 from outsize.api.jit import jit
 from outsize.disk import mode
 from outsize.disk.array import DiskArray
-from outsize.scaled import array as scaled_array
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -52,7 +51,6 @@ def _selecting(operation: Callable[P, R]) -> Callable[P, R]:
     return call
 
 
-scaled_array.around_methods = _streaming
 as_scaled = _streaming(scaled.as_scaled)
 autoscale, dynamic, xmap = (
     _giving_streaming(scaled.autoscale),

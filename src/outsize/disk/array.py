@@ -215,6 +215,11 @@ class DiskArray(Tracer):
         """Indexed updates, as in ``x.at[0].set(1)``."""
         return Indexer(super().at)
 
+    @staticmethod
+    def _mode() -> Any:
+        """For the methods of pytrees such as `ScaledArray`, whose leaves may be on disk."""
+        return switched_on()
+
     def __copy__(self) -> "DiskArray":
         return DiskArray._of(self._current)
 

@@ -15,9 +15,9 @@ from outsize.disk.array import DiskArray
 from outsize.disk.contents import Contents
 from outsize.disk.lazy import Call, Step
 from outsize.disk.traits import Traits, describe
+from outsize.program.primitives import COMPARISONS
 
 _EXTREMES = frozenset(["reduce_max", "reduce_min"])
-_COMPARISONS = frozenset(["eq", "ne", "ge", "gt", "le", "lt"])
 
 
 def note(call: Call, operand: Any, result: jax.Array) -> None:
@@ -30,7 +30,7 @@ def note(call: Call, operand: Any, result: jax.Array) -> None:
 
 def taken_again(traits: Traits, operands: list[Any]) -> list[Any]:
     """The operands of a call. If it compares, an extreme of another operand becomes lazy too."""
-    if _COMPARISONS.isdisjoint(traits.primitives):
+    if COMPARISONS.isdisjoint(traits.primitives):
         return operands
     known = {key: (call, x) for x in operands if isinstance(x, Contents) for key, call in x.extremes.items()}
 

@@ -5,7 +5,6 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -14,9 +13,9 @@ from jax.extend.core import JaxprEqn
 
 from outsize.errors import UnsupportedError
 from outsize.named.axes import AxisError
-from outsize.named.lanes import while_in_lanes
 from outsize.named.reductions import REDUCTIONS, is_narrow
 from outsize.named.variation import names_of, with_axes, within
+from outsize.program.control_flow import checkpointed
 from outsize.program.interpreter import Interpreter, bind, source_line
 from outsize.program.staging import trace_flat
 
@@ -42,9 +41,6 @@ class Simplifier(Interpreter):
     def owns(self, eqn: JaxprEqn) -> bool:
         """Whether the collective is over a name of this xmap."""
         return any(name in self.sizes for name in names_of(eqn))
-
-
-Simplifier.rule("while")(while_in_lanes)
 
 
 def _is_collective(eqn: JaxprEqn) -> bool:
@@ -109,9 +105,7 @@ def _ppermute(self: Simplifier, eqn: JaxprEqn, x: Any) -> Any:
 
 @Simplifier.rule("remat2")
 def _checkpoint(self: Simplifier, eqn: JaxprEqn, *operands: Any) -> list[Any]:
-    body = functools.partial(self.run, eqn.params["jaxpr"])
-    prevent_cse = bool(np.any(eqn.params["prevent_cse"]))
-    return jax.checkpoint(body, prevent_cse=prevent_cse, policy=eqn.params["policy"])(*operands)
+    return checkpointed(eqn, functools.partial(self.run, eqn.params["jaxpr"]))(*operands)
 
 
 @Simplifier.rule("custom_jvp_call", "custom_vjp_call")

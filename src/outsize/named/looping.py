@@ -16,7 +16,6 @@ from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, jaxpr_as_fun, mapped
 
 from outsize.errors import UnsupportedError
 from outsize.named.chunks import Axis, run_pass
-from outsize.named.lanes import while_in_lanes
 from outsize.named.reductions import REDUCTIONS
 from outsize.named.ties import compared_with_their_extreme
 from outsize.named.variation import couples_elements, names_of, variables, varying_results, with_axes
@@ -68,9 +67,6 @@ class _Inliner(Interpreter):
         if name == "jit" or (not is_custom and couples_elements(eqn, self.axis.name, self.axis.size)):
             return super().apply(eqn, operands)
         return bind(eqn, operands)
-
-
-_Inliner.rule("while")(while_in_lanes)
 
 
 def _run(axis: Axis, jaxpr: Any, args: Sequence[Any], stacked: Sequence[bool]) -> list[Any]:

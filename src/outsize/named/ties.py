@@ -7,8 +7,8 @@ import jax.numpy as jnp
 from jax.extend.core import JaxprEqn
 
 from outsize.named.variation import names_of, variables, within
+from outsize.program.primitives import COMPARISONS
 
-_COMPARISONS = frozenset(["eq", "ne", "ge", "gt", "le", "lt"])
 _KEEP_TIES = frozenset(["sub", "abs", "convert_element_type", "broadcast_in_dim", "reshape", "stop_gradient"])
 
 
@@ -21,7 +21,7 @@ def compared_with_their_extreme(equations: Sequence[JaxprEqn], name: str) -> Ite
         for eqn in equations:
             if not after.isdisjoint(variables(eqn.invars)):
                 after.update(eqn.outvars)
-                if any(inner.primitive.name in _COMPARISONS for inner in within(eqn)):
+                if any(inner.primitive.name in COMPARISONS for inner in within(eqn)):
                     tested.update(variables(eqn.invars))
         for eqn in reversed(equations):
             if not before.isdisjoint(eqn.outvars):

@@ -1,9 +1,10 @@
-"""Rebuilds ``scan``, ``while`` and ``cond`` around bodies that an interpreter evaluates."""
+"""Rebuilds loops, branches and checkpoints around bodies that an interpreter evaluates."""
 
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import jax
 from jax import lax
 from jax.extend.core import JaxprEqn
 
@@ -29,11 +30,35 @@ def _while(run: Run, eqn: JaxprEqn, operands: Sequence[Any]) -> list[Any]:
     params = eqn.params
     body_start = params["cond_nconsts"]
     carry_start = body_start + params["body_nconsts"]
-    return lax.while_loop(
-        lambda carry: run(params["cond_jaxpr"], *operands[:body_start], *carry)[0],
-        lambda carry: run(params["body_jaxpr"], *operands[body_start:carry_start], *carry),
-        list(operands[carry_start:]),
-    )
+
+    def test(carry: list[Any]) -> Any:
+        return run(params["cond_jaxpr"], *operands[:body_start], *carry)[0]
+
+    def body(carry: list[Any]) -> list[Any]:
+        return run(params["body_jaxpr"], *operands[body_start:carry_start], *carry)
+
+    start = list(operands[carry_start:])
+    if not params["cond_jaxpr"].out_avals[0].shape:
+        return lax.while_loop(test, body, start)
+
+    def step(state: tuple[Any, list[Any]]) -> tuple[Any, list[Any]]:
+        going, old = state
+        new = in_lanes(going, body(old), old)
+        return test(new), new
+
+    return lax.while_loop(lambda state: state[0].any(), step, (test(start), start))[1]
+
+
+def in_lanes(going: Any, new: list[Any], old: list[Any]) -> list[Any]:
+    """Under ``vmap`` the test's axes lead every carry, and a lane that has ended keeps its values."""
+    masks = [lax.broadcast_in_dim(going, x.shape, range(going.ndim)) for x in old]
+    return list(map(lax.select, masks, new, old))
+
+
+def checkpointed(eqn: JaxprEqn, body: Callable[..., Any]) -> Callable[..., Any]:
+    """``jax.checkpoint`` of a new body, with the settings of a ``remat2`` equation."""
+    prevent_cse = any(jax.tree.leaves(eqn.params["prevent_cse"]))
+    return jax.checkpoint(body, prevent_cse=prevent_cse, policy=eqn.params["policy"])
 
 
 def _cond(run: Run, eqn: JaxprEqn, operands: Sequence[Any]) -> list[Any]:

@@ -13,3 +13,4 @@ ELEMENTWISE = frozenset(
     shift_right_logical sign sin sinh sinpi sqrt square stop_gradient sub tan tanh tanpi threefry2x32 xor zeta
     """.split()  # noqa: SIM905
 )
+COMPARISONS = frozenset({"eq", "ne", "lt", "le", "gt", "ge", "eq_to", "lt_to", "le_to", "sign"})

@@ -1,5 +1,6 @@
 """`ScaledArray`: narrow data and the scale that gives it its meaning."""
 
+import contextlib
 import math
 import operator
 from collections.abc import Callable, Iterator
@@ -12,14 +13,18 @@ import numpy as np
 from outsize.scaled.formats import FORMATS, ScalingError, checked_dtype
 from outsize.scaled.layout import Layout, Shape, checked_axis, checked_block
 
-# Wraps the functions that methods call. The layer above sets it, so that leaves may be `DiskArray`s.
-around_methods: Callable[[Any], Any] = lambda f: f  # noqa: E731
+
+def _in_mode(f: Callable[..., Any], *args: Any) -> Any:
+    """Call ``f``. A leaf that plain JAX takes only in a mode, as a `DiskArray` is, offers that mode."""
+    modes = (leaf._mode() for leaf in jax.tree.leaves(args) if hasattr(type(leaf), "_mode"))
+    with next(modes, contextlib.nullcontext()):
+        return f(*args)
 
 
 def _call(f: Callable[..., Any], *args: Any) -> Any:
     from outsize.scaled.transform import autoscale  # which is built on this module
 
-    return around_methods(autoscale(f))(*args)
+    return _in_mode(autoscale(f), *args)
 
 
 def _binary(op: Callable[[Any, Any], Any], reflected: bool = False) -> Any:
@@ -147,7 +152,7 @@ class ScaledArray:
         def product(x: ScaledArray) -> jax.Array:
             return (jnp.astype(x.data, jnp.float32) * layout.spread(x.scale)).astype(dtype)
 
-        return around_methods(product)(self)
+        return _in_mode(product, self)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         return np.array(self.to_array(), dtype, copy=copy)

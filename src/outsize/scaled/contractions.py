@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.extend.core import JaxprEqn
+from jax.sharding import PartitionSpec
 
 from outsize.program.interpreter import bind
 from outsize.scaled.array import ScaledArray
@@ -117,12 +118,14 @@ def _dot_general(scaler: Scaler, eqn: JaxprEqn, x: Any, y: Any) -> Value:
     ancestry = ancestry_of(x, y)
     if ancestry is None or not all(is_float(s.value) for s in sides) or sides[0].size(sides[0].summed) < 2:
         return scaler.decline(eqn, x, y)
-    return _finish(scaler, eqn, _dot(scaler, eqn, sides, ancestry.dtype), ancestry, x, y)
+    product = _dot(scaler, eqn, sides, ancestry.dtype, eqn.params["out_sharding"])
+    return _finish(scaler, eqn, product, ancestry, x, y)
 
 
-def _dot(scaler: Scaler, eqn: JaxprEqn, sides: list[_Side], dtype: np.dtype) -> jax.Array:
+def _dot(scaler: Scaler, eqn: JaxprEqn, sides: list[_Side], dtype: np.dtype, sharding: Any) -> jax.Array:
     if (blocked := _in_blocks(sides)) is not None:
-        return _dot(scaler, eqn, blocked, dtype).sum(0)
+        with_blocks = sharding and sharding.update(spec=PartitionSpec(None, *sharding.spec))
+        return _dot(scaler, eqn, blocked, dtype, with_blocks).sum(0)
     left, right = sides
     largest = max(sides, key=lambda side: (narrow(side.value) is not None, math.prod(side.shape)))
     if not largest.varies_along(largest.summed) or largest.varies_along(largest.free):
@@ -137,7 +140,7 @@ def _dot(scaler: Scaler, eqn: JaxprEqn, sides: list[_Side], dtype: np.dtype) -> 
         rhs.data,
         numbers,
         preferred_element_type=jnp.float32,
-        out_sharding=eqn.params["out_sharding"],
+        out_sharding=sharding,
     )
     scales = [
         _in_result(lhs.scale, left, 0, len(right.free)),

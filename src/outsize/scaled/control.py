@@ -10,7 +10,7 @@ from jax import lax
 from jax.extend.core import JaxprEqn
 
 from outsize.program import compat
-from outsize.program.control_flow import CONTROL_FLOW
+from outsize.program.control_flow import CONTROL_FLOW, checkpointed
 from outsize.program.interpreter import Interpreter, bind
 from outsize.scaled.array import ScaledArray, assemble
 from outsize.scaled.carries import Carries, only_contracted
@@ -116,10 +116,8 @@ def _mark(_: _Recomputing, eqn: JaxprEqn, *operands: Any) -> list[Any]:
 @Scaler.rule("remat2")
 def _checkpoint(scaler: Scaler, eqn: JaxprEqn, *operands: Any) -> list[Any]:
     params = eqn.params
-    body = jax.checkpoint(
-        lambda operands: [_lean(scaler, x) for x in scaler.run(params["jaxpr"], *operands)],
-        prevent_cse=params["prevent_cse"] is not False,
-        policy=params["policy"],
+    body = checkpointed(
+        eqn, lambda operands: [_lean(scaler, x) for x in scaler.run(params["jaxpr"], *operands)]
     )
     lean = [_lean(scaler, x) for x in operands]
     if not params["differentiated"]:

@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array, lax
 
 from outsize.program.graph import Node
-from outsize.program.primitives import ELEMENTWISE
+from outsize.program.primitives import COMPARISONS, ELEMENTWISE
 from outsize.tiling.rules import (
     ARITHMETIC,
     TRANSCENDENTAL,
@@ -25,9 +25,8 @@ from outsize.tiling.rules import (
 
 # The identity at the edge of a fused region. Its parameters are `region`, `entering` and `space`.
 BOUNDARY = "fused_boundary"
-_COMPARISONS = frozenset({"eq", "ne", "lt", "le", "gt", "ge", "eq_to", "lt_to", "le_to", "sign"})
 _CHOICES = frozenset({"select_n", "max", "min", "neg", "abs", "convert_element_type"})
-_CHEAP = _COMPARISONS | _CHOICES | {"add", "add_any", "sub", "mul", "and", "or", "not", "xor", "square"}
+_CHEAP = COMPARISONS | _CHOICES | {"add", "add_any", "sub", "mul", "and", "or", "not", "xor", "square"}
 
 
 @rule(*ELEMENTWISE)
@@ -45,7 +44,7 @@ def elementwise(node: Node) -> Tiling:
         emit=_convert if node.name == "convert_element_type" else Tile.bind,
         cost=ARITHMETIC if node.name in _CHEAP else TRANSCENDENTAL,
         moves=node.name in _CHOICES,
-        compares=node.name in _COMPARISONS,
+        compares=node.name in COMPARISONS,
         contrasts=node.name in ("sub", "div"),
     )
 

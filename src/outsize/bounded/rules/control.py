@@ -15,7 +15,7 @@ from outsize.bounded.primitives import define_size_p, equations, own_dims
 from outsize.bounded.rules.selection import introduce
 from outsize.bounded.symbols import shape_of, symbols_in
 from outsize.program import compat
-from outsize.program.control_flow import switch
+from outsize.program.control_flow import checkpointed, in_lanes, switch
 from outsize.program.tracing import trace
 
 
@@ -109,10 +109,7 @@ def _while(padding: Padding, eqn: JaxprEqn, *operands: Padded) -> list[Padded]:
         new = data_in(
             layouts, inner.evaluate(eqn.params["body_jaxpr"], *body_constants, *with_layouts(layouts, old))
         )
-        if lanes:
-            running = [lax.broadcast_in_dim(again, x.shape, range(len(lanes))) for x in old]
-            new = list(map(lax.select, running, new, old))
-        return tested(new, inner.fault)
+        return tested(in_lanes(again, new, old) if lanes else new, inner.fault)
 
     start = tested(data_in(layouts, initial), padding.fault)
     _, data, padding.fault = lax.while_loop(lambda state: state[0].any(), step, start)
@@ -205,10 +202,7 @@ def _remat(padding: Padding, eqn: JaxprEqn, *operands: Padded) -> list[Any]:
             inner.fault,
         )
 
-    prevent_cse = any(jax.tree.leaves(eqn.params["prevent_cse"]))
-    results, homes, padding.fault = jax.checkpoint(
-        run, prevent_cse=prevent_cse, policy=eqn.params["policy"]
-    )()
+    results, homes, padding.fault = checkpointed(eqn, run)()
     padding.homes.update(homes)
     padding.bounds = inner.bounds
     for name, (_, definition) in inner.definitions.items():
