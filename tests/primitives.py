@@ -4,7 +4,6 @@ import inspect
 from collections import defaultdict
 from pathlib import Path
 
-import outsize  # noqa: F401  Registers the rules.
 from outsize.program.compat import CALL_BODIES
 from outsize.tiling.rules import EXPANSIONS, RULES
 

@@ -247,3 +247,19 @@ def test_many_medium_arrays_that_together_do_not_fit():
 def test_the_same_plan_gives_the_same_bits():
     f, x = oz.jit(lambda x: jnp.sin(x).sum(0), budget=16384), on_disk(normal(20_000, 3))
     assert len({np.asarray(f(x)).tobytes() for _ in range(5)}) == 1
+
+
+@pytest.mark.parametrize(
+    ("f", "shape", "is_halved"),
+    [
+        (lambda x: x.T @ x, (20_011, 130), True),
+        (lambda x: jnp.einsum("ik,jk", x, x), (257, 20_011), True),
+        (lambda x: jnp.cov(x[3:, 1:].T), (20_011, 200), True),
+        (lambda x: x[1:].T @ x[:-1], (20_011, 130), False),
+        (lambda x: x.T @ x.T, (1500, 1500), False),
+    ],
+)
+def test_a_symmetric_product_computes_half(f, shape, is_halved):
+    plan = check(f, normal(*shape), budget="20MiB")
+    on_cpu = jax.default_backend() == "cpu"
+    assert any(node.name == "upper_bands" for node in plan.graph.nodes) == (is_halved and on_cpu)

@@ -13,4 +13,5 @@ from outsize.tiling import (  # noqa: F401
     shapes,
     slices,
     sorting,
+    symmetric,
 )
