@@ -252,10 +252,10 @@ def test_the_same_plan_gives_the_same_bits():
 @pytest.mark.parametrize(
     ("f", "shape", "is_halved"),
     [
-        (lambda x: x.T @ x, (20_011, 130), True),
-        (lambda x: jnp.einsum("ik,jk", x, x), (257, 20_011), True),
-        (lambda x: jnp.cov(x[3:, 1:].T), (20_011, 200), True),
-        (lambda x: x[1:].T @ x[:-1], (20_011, 130), False),
+        (lambda x: x.T @ x, (45_007, 130), True),
+        (lambda x: jnp.einsum("ik,jk", x, x), (257, 45_007), True),
+        (lambda x: jnp.cov(x[3:, 1:].T), (45_007, 200), True),
+        (lambda x: x[1:].T @ x[:-1], (45_007, 130), False),
         (lambda x: x.T @ x.T, (1500, 1500), False),
     ],
 )

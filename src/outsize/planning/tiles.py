@@ -108,8 +108,10 @@ class Search:
 
         # What every block touches anew must not outweigh the block.
         room = max(self.cache // _ARRAYS_IN_CACHE, 2 * max(model.largest.terms(sized(0))))
-        share = room / max(*model.largest.terms(tile), 1)
-        size = max(int(tile[loop] * share), self.least[loop], int(8 * self.halo[loop]), 1)
+        steps_per_byte = tile[loop] / max(*model.largest.terms(tile), 1)
+        # With long rows, merging the totals of a block of only a few costs more than the cache saves.
+        for_totals = min(16 * model.states(tile) * steps_per_byte, 64)
+        size = int(max(room * steps_per_byte, for_totals, self.least[loop], 8 * self.halo[loop], 1))
         step = self.granules[loop]
         size = step << (-(-size // step) - 1).bit_length()
         return sized(size) if 2 * size <= tile[loop] else tuple(tile)
