@@ -35,9 +35,16 @@ def test_data_streams_to_the_device_and_reused_operands_go_once(accelerator, pla
     got = f(W, place(X))
     assert_same(got, jax.jit(gradient)(W, X))
     assert got.devices() == {accelerator.device}
-    assert sum(accelerator.copies) == X.nbytes + W.nbytes and max(accelerator.copies) < 2**18 / 3
+    assert sum(accelerator.copies) == X.nbytes + W.nbytes
     plan = f.explain(W, place(X))
-    assert plan.peak_memory <= 2**18 and plan.passes[0].tiles.workers >= 3
+    assert max(accelerator.copies) * plan.passes[0].tiles.workers <= plan.peak_memory <= 2**18
+
+
+def test_threads_overlap_a_stream_but_do_not_shrink_a_product(accelerator):
+    rows, square = (jax.ShapeDtypeStruct(shape, "float32") for shape in ((10**8, 16), (8192, 8192)))
+    assert oz.jit(gradient, budget="1GiB").explain(W, rows).passes[0].tiles.workers >= 3
+    product = oz.jit(jnp.matmul, budget="64MiB").explain(square, square)
+    assert product.bytes_read <= 9 * 4 * square.size  # one matrix once, and the other for each of 8 panels
 
 
 def test_the_smaller_budget_holds(accelerator):

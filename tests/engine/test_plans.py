@@ -93,6 +93,7 @@ def test_a_dear_product_is_spilled_rather_than_recomputed():
     assert made.bytes_read < 4 * N * 1000 * 1.1
 
 
+@pytest.mark.cpu_only("test_devices has an accelerator's plan")
 def test_a_matmul_of_three_long_sides_reads_near_the_lower_bound():
     side, budget = 8192, 2**26
     made = plan(jnp.matmul, array(side, side), array(side, side), budget=budget)

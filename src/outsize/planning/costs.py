@@ -16,6 +16,7 @@ from outsize.tiling.spans import Box, Span
 READ, WRITE, DECODE, COPY = 5e-10, 1e-9, 6e-9, 1e-10
 DISPATCH = 2e-4  # seconds for one tile
 _PANEL = 4.3e-10  # a product rearranges a reused panel for each tile, which shows below about 128 rows
+_ACCELERATION = 100  # a modest GPU beside one core
 _CACHE_LINE = 64
 _SEEK = 8192  # starting another run in a file costs as much as this many bytes
 
@@ -247,15 +248,16 @@ class Model:
             )
         return math.ceil(self.shared + held + min(workers, math.prod(counts)) * each)
 
-    def seconds(self, tile: Sizes) -> float:
-        """The time on one core."""
+    def seconds(self, tile: Sizes, on_accelerator: bool) -> float:
+        """The time on one core, or of one thread that feeds an accelerator."""
         tiles = math.prod(self.counts(tile))
         filled = math.prod(extent / size for extent, size in zip(self.extents, tile))
         moved = sum(transfer.total(tile, self.extents)[1] for transfer in (*self.reads, *self.writes))
         traffic = COPY * (self.shared + 4 * self.states(tile) + self.buffers(tile) / 4)
         work = self.work(tile)
         repacking = max(_PANEL * self.panels(tile) - work / 3, 0)
-        return moved + filled * (work + traffic + repacking) + tiles * DISPATCH
+        computing = filled * (work + traffic + repacking) / (_ACCELERATION if on_accelerator else 1)
+        return moved + computing + tiles * DISPATCH
 
     def disk_bytes(self, transfers: list[Transfer], tile: Sizes) -> int:
         return round(sum(t.total(tile, self.extents)[0] for t in transfers if t.place.is_file))

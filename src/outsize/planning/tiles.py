@@ -120,9 +120,10 @@ class Search:
         model, block = self.model, self.block(tile)
         memory = model.memory(tile, block, workers, inflation * model.temporary_bytes(block, tuple(tile)))
         count = math.prod(model.counts(tile))
-        # On a CPU, XLA spreads part of one kernel over the cores, so idle workers are not lost altogether.
-        idle = (self.cores / min(workers, count)) ** (0.4 if self.cache else 1)
-        seconds = model.seconds(tile) * idle
+        # Idle workers are not lost altogether: XLA spreads part of a kernel over the cores, and the
+        # threads that feed an accelerator share one bus.
+        idle = (self.cores / min(workers, count)) ** 0.4
+        seconds = model.seconds(tile, on_accelerator=not self.cache) * idle
         habits = model.shares_panels(tile), model.queues_ahead(tile)
         return Tiles(tuple(tile), block, min(workers, count), memory, seconds, *habits)
 
