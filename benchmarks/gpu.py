@@ -1,6 +1,7 @@
 """Streaming beside the raw host-to-device rate, and an FP8 matmul beside bfloat16."""
 
 import argparse
+import functools
 
 import jax
 import jax.numpy as jnp
@@ -29,16 +30,19 @@ def streaming(nbytes):
 
 def products(side):
     a, b = jax.random.normal(jax.random.key(0), (2, side, side))
-    wide, narrow = jax.jit(jnp.matmul), jax.jit(oz.autoscale(jnp.matmul))
     halves = [m.astype(jnp.bfloat16) for m in (a, b)]
     eighths = [oz.as_scaled(m, jnp.float8_e4m3fn) for m in (a, b)]
-    times = {
-        "`bfloat16`": harness.fastest(lambda: wide(*halves), 10),
-        "`autoscale`, `float8_e4m3fn`": harness.fastest(lambda: narrow(*eighths), 10),
-    }
-    return harness.table(
-        ["Matmul", "TFLOP/s"], *([name, f"{2 * side**3 / t / 1e12:.2f}"] for name, t in times.items())
-    )
+    rows = []
+    for name, spec in ("`a @ b`", "ik,kj"), ("`a @ b.T`", "ik,jk"):
+        product = functools.partial(jnp.einsum, spec)
+        bare = functools.partial(product, preferred_element_type=jnp.float32)
+        calls = [
+            functools.partial(jax.jit(product), *halves),
+            functools.partial(jax.jit(bare), *(m.data for m in eighths)),
+            functools.partial(jax.jit(oz.autoscale(product)), *eighths),
+        ]
+        rows.append([name, *(f"{2 * side**3 / harness.fastest(call, 10) / 1e12:.0f}" for call in calls)])
+    return harness.table(["TFLOP/s", "`bfloat16`", "Bare FP8", "`autoscale` in FP8"], *rows)
 
 
 def gpu(mib=4096, side=8192):

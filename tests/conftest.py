@@ -29,6 +29,12 @@ jax.monitoring.register_event_duration_secs_listener(
 )
 
 
+def pytest_runtest_setup(item):
+    for platform in ("cpu", "gpu"):
+        if (mark := item.get_closest_marker(f"{platform}_only")) and jax.default_backend() != platform:
+            pytest.skip(*mark.args)
+
+
 @pytest.fixture
 def compilations():
     """A list that grows by one whenever XLA compiles something."""

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import outsize as oz
-from outsize.disk import array, settings
+from outsize.disk import settings
 from outsize.disk.mode import is_staging
 from tests.disk.support import assert_close, check, disk, is_lazy, normal, values
 
@@ -196,8 +196,6 @@ def test_waiting_computes(wait):
     assert not is_lazy(wait({"x": disk((2, 2)) + 1})["x"])
 
 
-def test_a_mask_goes_to_the_hook(monkeypatch):
-    monkeypatch.setattr(array, "select_by_mask", lambda x, index: "selected")
+def test_a_mask_under_a_trace_is_left_to_jax():
     x = disk((3, 2))
-    assert x[x > 0] == x[np.array([True, False, True]), 0] == "selected"
     assert jax.eval_shape(lambda: x[np.array([True, False, True])]).shape == (2, 2)

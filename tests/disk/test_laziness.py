@@ -123,6 +123,7 @@ def test_a_large_operand_in_memory_is_used_at_once():
     assert not is_lazy(check(jnp.add, disk(LARGE), normal(LARGE, 1)))
 
 
+@pytest.mark.cpu_only("needs two devices")
 def test_small_work_is_left_to_jax(plans):
     ref, mesh = jax.new_ref(jnp.zeros(3)), jax.make_mesh((2,), ("i",), (jax.sharding.AxisType.Auto,))
     jax.jit(lambda ref: ref.set(jnp.ones(3)))(ref)
@@ -164,6 +165,7 @@ def test_a_program_can_absorb_its_lazy_arguments(plans):
     assert_close((total, shifted), (values(x).sum() * 6, values(x).T * 3), 1e-4)
 
 
+@pytest.mark.cpu_only("needs two devices")
 def test_a_jitted_function_in_memory_keeps_its_options_and_can_be_freed():
     def double(x):
         return 2 * x

@@ -31,7 +31,9 @@ def assert_same(got, want, tolerance=1e-4, least_scale=1e-30):
 def check(f, *args, budget, tolerance=1e-4):
     """Run ``f`` on files and in memory, and return its plan."""
     jitted, files = oz.jit(f, budget=budget), on_disk(args)
-    assert_same(jitted(*files), jax.jit(f)(*args), tolerance)
+    with jax.default_device("cpu"):  # a GPU orders NaNs and repeated updates as it likes
+        want = jax.jit(f)(*args)
+    assert_same(jitted(*files), want, tolerance)
     plan = jitted.explain(*files)
     assert plan.peak_memory <= plan.budget
     return plan

@@ -43,6 +43,7 @@ def path(tmp_path_factory):
         ".sum())(jnp.ones((4, 4, 3, 3)))",
     ],
 )
+@pytest.mark.cpu_only("CUDA's libraries load on first use")
 def test_resident_memory_stays_within_the_budget(path, program):
     command = [sys.executable, "-c", SCRIPT, str(path), program, str(BUDGET)]
     first, second = map(

@@ -40,7 +40,7 @@ def test_gradient_of_a_max_over_a_computed_array(optimised):
     "is_top",
     [
         lambda y: y - y.max(0) == 0,
-        lambda y: y / y.max(0) == 1,
+        pytest.param(lambda y: y / y.max(0) == 1, marks=pytest.mark.cpu_only("a GPU divides inexactly")),
         lambda y: jnp.abs(y.max(0) - y) <= 0,
         lambda y: (jnp.sign(y - y.max(0)) + 1).astype(int),
     ],
@@ -150,7 +150,7 @@ def test_an_initial_value_is_applied_once():
         lambda x: jnp.argsort(x.astype(jnp.bfloat16)),
         lambda x: jnp.argsort(x > 0),
         lambda x: jnp.argsort(lax.complex(jnp.nan_to_num(x), jnp.nan_to_num(x[::-1]))),
-        lambda x: lax.top_k(x, 5)[1],
+        pytest.param(lambda x: lax.top_k(x, 5)[1], marks=pytest.mark.cpu_only("a GPU ranks NaNs at will")),
         lambda x: lax.top_k(x, 5000)[1],
         lambda x: jnp.nanquantile(jnp.clip(x, -9, 9), jnp.array([0.1, 0.5])),
         lambda x: jnp.searchsorted(jnp.sort(x), x[:9], "right"),

@@ -8,6 +8,7 @@ from jax.extend.core import jaxprs_in_params
 from outsize.scaled import autoscale
 from outsize.scaled.array import is_scaled
 
+ON_CPU = jax.default_backend() == "cpu"  # elsewhere, some narrow operands must be widened
 F16, BF16, INT8 = jnp.float16, jnp.bfloat16, jnp.int8
 E4M3, E5M2 = jnp.float8_e4m3fn, jnp.float8_e5m2
 # The largest relative error of one rounding; for int8, relative to the largest value.

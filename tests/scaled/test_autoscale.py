@@ -148,6 +148,7 @@ def test_vmap_and_collectives():
     assert error(jax.jit(autoscale(jax.vmap(f, axis_name="rows")))(rows), want) < 2e-3
 
 
+@pytest.mark.cpu_only("needs two devices")
 def test_inside_shard_map():
     mesh = jax.make_mesh((2,), ("rows",), (jax.sharding.AxisType.Auto,))
     f = autoscale(lambda x: lax.psum(jnp.tanh(x).T @ x, "rows"))

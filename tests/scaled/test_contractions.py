@@ -13,6 +13,7 @@ from tests.scaled.support import (
     E5M2,
     F16,
     INT8,
+    ON_CPU,
     ROUNDING,
     check,
     error,
@@ -29,7 +30,7 @@ def test_operands_are_narrow_and_sums_are_not(dtype):
         return jnp.abs(x + 1) @ w
 
     x, w = as_scaled(normal(40, 900), dtype), np.abs(normal(900, 40, size=1e20))
-    assert operand_dtypes("dot_general", autoscale(f), x, w) == [(dtype, dtype)]
+    assert not ON_CPU or operand_dtypes("dot_general", autoscale(f), x, w) == [(dtype, dtype)]
     assert check(f, x, w, within=ROUNDING[dtype]).dtype == dtype
 
 
@@ -65,7 +66,9 @@ def test_small_values_may_meet_large_ones(layout, size):
     x = as_scaled(normal(size, size) * sizes, E4M3, **layout)
     w = normal(size, size, seed=1) / np.where(sizes, sizes, 1)[:, None]
     check(lambda x, w: (x @ w, w.T @ x.T), x, w, within=0.06)
-    assert all(dtype.itemsize < 4 for dtype in operand_dtypes("dot_general", autoscale(jnp.dot), x, w)[0])
+    assert not ON_CPU or all(
+        dtype.itemsize < 4 for dtype in operand_dtypes("dot_general", autoscale(jnp.dot), x, w)[0]
+    )
 
 
 def test_scales_whose_product_is_out_of_range():
@@ -87,7 +90,9 @@ def test_a_linear_models_gradient_measures_nothing_long(layout):
     gradient = jax.grad(lambda w, x: jax.nn.softplus(x @ w).mean())
     w, x = np.float32([1, -2, 0.5, 0, 1.5, -1, 3, 0.25]), as_scaled(normal(2000, 8), E4M3, **layout)
     check(gradient, w, x, within=ROUNDING[E4M3])
-    assert all(E4M3 in pair for pair in operand_dtypes("dot_general", autoscale(gradient), w, x))
+    assert not ON_CPU or all(
+        E4M3 in pair for pair in operand_dtypes("dot_general", autoscale(gradient), w, x)
+    )
     assert all(2000 not in point.shape for point in autoscale(gradient).report(w, x))
 
 
@@ -108,7 +113,9 @@ IMAGES, KERNEL = normal(4, 5, 5, 4, size=1e-12), normal(3, 3, 2, 4, size=1e20)
 def test_convolutions_take_narrow_operands(image_dtype, kernel_dtype, common):
     kernel = KERNEL if kernel_dtype is None else as_scaled(KERNEL, kernel_dtype, axis=(0, 1, 2))
     args = as_scaled(IMAGES, image_dtype), kernel
-    assert operand_dtypes("conv_general_dilated", autoscale(convolve), *args) == [(common, common)]
+    assert not ON_CPU or operand_dtypes("conv_general_dilated", autoscale(convolve), *args) == [
+        (common, common)
+    ]
     check(convolve, *args, within=max(ROUNDING[image_dtype], 0.02))
 
 

@@ -8,7 +8,7 @@ from jax import lax
 
 from outsize.errors import UnsupportedError
 from outsize.scaled import as_scaled, autoscale
-from tests.scaled.support import E4M3, F16, INT8, decoded, error, normal, operand_dtypes
+from tests.scaled.support import E4M3, F16, INT8, ON_CPU, decoded, error, normal, operand_dtypes
 
 W, X = normal(4, 4) / 2, normal(6, 4)
 
@@ -53,7 +53,7 @@ def test_no_cotangent_is_narrow_inside(dtype):
     loss, x = LOSSES["tiny"], as_scaled(X, dtype)
     gradient = jax.grad(lambda w: jax.jit(autoscale(loss))(w, x).to_array())
     assert error(gradient(W), jax.grad(loss)(W, decoded(x))) < 0.1
-    assert (dtype, dtype) in operand_dtypes("dot_general", gradient, W)
+    assert not ON_CPU or (dtype, dtype) in operand_dtypes("dot_general", gradient, W)
 
 
 @pytest.mark.parametrize("x", [X, np.zeros_like(X)], ids=["values", "zeros"])

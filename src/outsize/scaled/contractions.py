@@ -22,6 +22,7 @@ from outsize.scaled.layout import measured_over, split_blocks
 from outsize.scaled.movement import unblocked
 from outsize.scaled.rounding import straight_through
 from outsize.scaled.values import Ancestry, Value, ancestry_of, as_operand, narrow, result_type, wide
+from outsize.tiling.linalg import common_float, widened_for_device
 
 # A product this long with an operand this thin costs only the reading of its other operand.
 _LONG, _THIN = 1024, 32
@@ -136,8 +137,7 @@ def _dot(scaler: Scaler, eqn: JaxprEqn, sides: list[_Side], dtype: np.dtype, sha
         rhs, lhs = _folded(right, left, _unscaled_dtype(dtype))
     numbers = ((left.summed, right.summed), (left.batch, right.batch))
     product = lax.dot_general(
-        lhs.data,
-        rhs.data,
+        *widened_for_device([lhs.data, rhs.data], numbers, np.float32),
         numbers,
         preferred_element_type=jnp.float32,
         out_sharding=sharding,
@@ -215,6 +215,8 @@ def _convolution(scaler: Scaler, eqn: JaxprEqn, x: Any, y: Any) -> Value:
     sides = _Side(scaler.detached(x), image_summed), _Side(scaler.detached(y), kernel_spec[1:])
     operands = _prepared(scaler, eqn, sides, ancestry.dtype)
     dtype = _common_dtype(*(operand.data.dtype for operand in operands))
+    if jax.default_backend() != "cpu":  # cuDNN has few FP8 convolutions, and XLA's of int8 are wrong
+        dtype = common_float([dtype])
     data = [operand.data.astype(dtype) for operand in operands]
     [product] = bind(eqn, data, precision=None, preferred_element_type=np.dtype(jnp.float32))
     scales = [

@@ -10,8 +10,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jax.extend.core import JaxprEqn
 
+from outsize.errors import format_table
 from outsize.program.interpreter import source_line
 from outsize.scaled.array import ScaledArray
 
@@ -49,9 +51,7 @@ class RoundingReport(tuple[RoundingPoint, ...]):
 
     def __str__(self) -> str:
         header = ["source", "rounds", "to", "calls", "scale", "underflowed", "saturated", "error"]
-        rows = [header, *(point.cells() for point in self)]
-        widths = [max(map(len, column)) for column in zip(*rows)]
-        return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+        return format_table([header, *(point.cells() for point in self)])
 
     __repr__ = __str__
 
@@ -96,7 +96,7 @@ class Recorder:
 
 @jax.jit
 def _figures(values: jax.Array, rounded: ScaledArray) -> tuple[jax.Array, ...]:
-    decoded = rounded.to_array()
+    decoded = lax.optimization_barrier(rounded).to_array()  # on a GPU, XLA would skip the rounding
     finite = jnp.isfinite(values) & jnp.isfinite(decoded)
     before, after = jnp.where(finite, values, 0), jnp.where(finite, decoded, 0)
     unit = jnp.clip(jnp.abs(before).max(), 2.0**-126, 2.0**126)  # keeps the squares in range

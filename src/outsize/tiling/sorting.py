@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -56,8 +57,8 @@ def external_sort(node: Node, scope: Scope) -> Callable[..., Any] | None:
 
 
 def _lowest(dtype: Any) -> np.ndarray:
-    """The last element in top_k's order, which for floats is a NaN with its sign set."""
-    if jnp.issubdtype(dtype, jnp.floating):
+    """The last element in top_k's order, which for floats on a CPU is a NaN with its sign set."""
+    if jnp.issubdtype(dtype, jnp.floating) and jax.default_backend() == "cpu":
         return np.full(dtype.itemsize, 0xFF, np.uint8).view(dtype)[0]
     return neutral("max", dtype)
 
