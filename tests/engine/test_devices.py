@@ -10,6 +10,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 import outsize as oz
 from outsize.running import devices, loading
+from outsize.running.kernels import kernels_of
 from tests.engine.helpers import assert_same, normal, on_disk
 
 X, W = normal(20_001, 16), normal(16, 4, seed=1)
@@ -97,3 +98,13 @@ def test_many_small_host_results_may_exceed_the_device(accelerator):
 def test_an_array_on_a_device_is_known_by_its_contents():
     first, same, other = (devices.DeviceSource(jnp.asarray(x)).identity() for x in (X, X.copy(), X + 1))
     assert first == same != other
+
+
+def test_a_kernel_for_a_gpu_widens_thin_narrow_products_wherever_it_is_traced():
+    x = jax.ShapeDtypeStruct((10**7, 4), "int8")
+    f = oz.jit(lambda x: jnp.matmul(x.T, x, preferred_element_type=np.float32), budget="1MiB")
+    (step,) = f.explain(x).passes
+    function, types = kernels_of(step).function(step.tiles.tile)
+    module = jax.export.export(jax.jit(function), platforms=["cuda"])(*types).mlir_module()
+    products = [line for line in module.splitlines() if "stablehlo.dot_general" in line]
+    assert products and not any("xi8>" in line for line in products)

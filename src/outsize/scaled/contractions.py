@@ -22,7 +22,7 @@ from outsize.scaled.layout import measured_over, split_blocks
 from outsize.scaled.movement import unblocked
 from outsize.scaled.rounding import straight_through
 from outsize.scaled.values import Ancestry, Value, ancestry_of, as_operand, narrow, result_type, wide
-from outsize.tiling.linalg import common_float, widened_for_device
+from outsize.tiling import widening
 
 # A product this long with an operand this thin costs only the reading of its other operand.
 _LONG, _THIN = 1024, 32
@@ -136,11 +136,10 @@ def _dot(scaler: Scaler, eqn: JaxprEqn, sides: list[_Side], dtype: np.dtype, sha
     else:
         rhs, lhs = _folded(right, left, _unscaled_dtype(dtype))
     numbers = ((left.summed, right.summed), (left.batch, right.batch))
+    data = [lhs.data, rhs.data]
+    left_data, right_data = data if jax.default_backend() == "cpu" else widening.for_matmul(data, numbers)
     product = lax.dot_general(
-        *widened_for_device([lhs.data, rhs.data], numbers, np.float32),
-        numbers,
-        preferred_element_type=jnp.float32,
-        out_sharding=sharding,
+        left_data, right_data, numbers, preferred_element_type=jnp.float32, out_sharding=sharding
     )
     scales = [
         _in_result(lhs.scale, left, 0, len(right.free)),
@@ -215,9 +214,9 @@ def _convolution(scaler: Scaler, eqn: JaxprEqn, x: Any, y: Any) -> Value:
     sides = _Side(scaler.detached(x), image_summed), _Side(scaler.detached(y), kernel_spec[1:])
     operands = _prepared(scaler, eqn, sides, ancestry.dtype)
     dtype = _common_dtype(*(operand.data.dtype for operand in operands))
-    if jax.default_backend() != "cpu":  # cuDNN has few FP8 convolutions, and XLA's of int8 are wrong
-        dtype = common_float([dtype])
     data = [operand.data.astype(dtype) for operand in operands]
+    if jax.default_backend() != "cpu":
+        data = list(widening.to_common_float(data))
     [product] = bind(eqn, data, precision=None, preferred_element_type=np.dtype(jnp.float32))
     scales = [
         operand.scale.reshape([operand.scale.size if a == axis else 1 for a in range(product.ndim)])

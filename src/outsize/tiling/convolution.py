@@ -9,6 +9,7 @@ import numpy as np
 from jax import Array
 
 from outsize.program.graph import Node
+from outsize.tiling import widening
 from outsize.tiling.elementwise import decoded
 from outsize.tiling.reductions import accumulator_dtype, combining, neutral
 from outsize.tiling.rules import (
@@ -109,9 +110,13 @@ def convolution(node: Node) -> Tiling | None:
             if not uncut or tile.boxes[0][axis] != whole(window.length):
                 x = window.gathered(tile, x, 0, axis, covered, 0)
                 padding[i], dilation[i] = (0, 0), 1
-        return tile.bind(
-            x, k, padding=tuple(padding), lhs_dilation=tuple(dilation), preferred_element_type=dtype
-        )
+        changes = {
+            "padding": tuple(padding),
+            "lhs_dilation": tuple(dilation),
+            "preferred_element_type": dtype,
+        }
+        bind = functools.partial(tile.bind, **changes)
+        return widening.on_any_platform(bind, [x, k], dtype, widening.to_common_float)
 
     return Tiling(
         factors,

@@ -1,16 +1,16 @@
 """Matrix products, factorisations and Fourier transforms."""
 
+import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
-import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 from jax.extend.core import jaxpr_as_fun
 
 from outsize.program.graph import Node
+from outsize.tiling import widening
 from outsize.tiling.elementwise import decoded
 from outsize.tiling.reductions import accumulator_dtype, combining
 from outsize.tiling.rules import (
@@ -28,37 +28,6 @@ from outsize.tiling.rules import (
 )
 
 _QR_BLOCK_BYTES = 2**18
-_THINNEST_NARROW = 32
-_FP8 = jnp.float8_e4m3fn, jnp.float8_e5m2
-
-
-def widened_for_device(sides: Sequence[Array], numbers: Any, result_dtype: Any) -> Sequence[Array]:
-    """The operands of a float32 product, exactly, in dtypes that XLA multiplies rightly on this device.
-
-    On a GPU it multiplies thin matrices in their own dtype, which overflows, and aborts on int8.
-    """
-    dtypes = [x.dtype for x in sides]
-    is_narrow = min(dtype.itemsize for dtype in dtypes) < 4 and max(dtype.itemsize for dtype in dtypes) <= 4
-    if not is_narrow or result_dtype != np.float32 or jax.default_backend() == "cpu":
-        return sides
-    summed, batch = numbers
-    lengths = [math.prod(sides[0].shape[axis] for axis in summed[0])]
-    for x, *others in zip(sides, summed, batch):
-        lengths.append(math.prod(n for axis, n in enumerate(x.shape) if axis not in (*others[0], *others[1])))
-    if min(lengths) < _THINNEST_NARROW:
-        return [x.astype(np.float32) for x in sides]
-    is_fp8 = all(dtype in _FP8 for dtype in dtypes) and _FP8[0] in dtypes
-    if is_fp8 and not batch[0] and not any(n % 16 for n in lengths):
-        return sides
-    return [x.astype(common_float(dtypes)) for x in sides]
-
-
-def common_float(dtypes: Sequence[Any]) -> Any:
-    """The narrowest of bfloat16, float16 and float32 that holds all these dtypes of up to 32 bits."""
-    wide = {np.dtype(dtype) for dtype in dtypes if dtype not in (*_FP8, np.int8)}
-    if wide == {np.dtype(np.float16)}:
-        return np.float16
-    return jnp.bfloat16 if wide <= {np.dtype(jnp.bfloat16)} else np.float32
 
 
 @rule("dot_general")
@@ -74,8 +43,9 @@ def dot(node: Node) -> Tiling:
     factors = parallel(result.shape) + [Factor(node.inputs[0].shape[a], Kind.REDUCED) for a in contracted[0]]
 
     def product(tile: Tile, sides: Any, dtype: Any) -> Array:
-        sides = widened_for_device(list(map(decoded, sides)), node.params["dimension_numbers"], dtype)
-        return tile.bind(*sides, preferred_element_type=dtype)[0]
+        bind = functools.partial(tile.bind, preferred_element_type=dtype)
+        widen = functools.partial(widening.for_matmul, numbers=(contracted, batch))
+        return widening.on_any_platform(bind, list(map(decoded, sides)), dtype, widen)[0]
 
     def partial(tile: Tile, *sides: Array) -> list[Array]:
         masked = [tile.masked(x, side, contracted[side], 0) for side, x in enumerate(sides)]
