@@ -210,6 +210,17 @@ def test_ties_share_the_gradient_across_chunks(collective, reduce):
     assert_close(value_and_gradients(looped(lambda x: collective(2 * x, "i"), {}), [x]), expected)
 
 
+def test_a_computed_maximum_is_found_by_its_ratio(optimised):
+    x, a, b = np.random.default_rng(0).uniform(1, 2, (3, 9, 300)).astype(np.float32)
+
+    def is_top(x):
+        y = x * a[0] + b[0]
+        return y / lax.pmax(y, "i") == 1
+
+    y = x.astype(float) * a[0] + b[0]
+    np.testing.assert_array_equal(looped(is_top, ["i", ...])(x), y == y.max(0))
+
+
 @pytest.mark.parametrize(
     "x",
     [

@@ -9,7 +9,9 @@ from jax.extend.core import JaxprEqn
 from outsize.named.variation import names_of, variables, within
 from outsize.program.primitives import COMPARISONS
 
-_KEEP_TIES = frozenset(["sub", "abs", "convert_element_type", "broadcast_in_dim", "reshape", "stop_gradient"])
+_KEEP_TIES = frozenset(
+    ["sub", "div", "abs", "convert_element_type", "broadcast_in_dim", "reshape", "stop_gradient"]
+)
 
 
 def compared_with_their_extreme(equations: Sequence[JaxprEqn], name: str) -> Iterator[Any]:

@@ -2,12 +2,14 @@
 
 import contextlib
 import ctypes
+import functools
 import mmap
 import os
 import re
 import sys
 import threading
 import weakref
+from pathlib import Path
 
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
@@ -17,15 +19,7 @@ from outsize.storage.system import LINUX, call, libc
 _MADV_HUGEPAGE, _MADV_POPULATE_READ = 14, 22
 _MREMAP_MAYMOVE = 1
 _WORTH_PROBING = 1024 * 1024
-
-# From Linux 5.18, a fault in a map with this advice reads the file in huge pages. Those cost far less to
-# read, map and reclaim than the small ones that POSIX_FADV_WILLNEED always gives.
 _HUGE_PAGE = 2 * 1024 * 1024
-_READS_HUGE_PAGES = (
-    LINUX
-    and [int(part) for part in re.findall(r"\d+", os.uname().release)[:2]] >= [5, 18]
-    and os.path.isdir("/sys/kernel/mm/transparent_hugepage")
-)
 
 _long, _pointer = ctypes.c_int64, ctypes.c_void_p
 _FAILED = _pointer(-1).value
@@ -75,9 +69,22 @@ def _advise(low: int, high: int, advice: int) -> bool:
     return call("madvise", _pointer(low), _long(high - low), advice)
 
 
+@functools.cache
+def _reads_huge_pages() -> bool:
+    """From Linux 5.18, a fault in a map with MADV_HUGEPAGE reads the file in huge pages.
+
+    Those cost far less to read, map and reclaim than the small ones that POSIX_FADV_WILLNEED always gives.
+    """
+    try:
+        size = int(Path("/sys/kernel/mm/transparent_hugepage/hpage_pmd_size").read_text())
+    except (OSError, ValueError):
+        return False
+    return size == _HUGE_PAGE and [int(n) for n in re.findall(r"\d+", os.uname().release)[:2]] >= [5, 18]
+
+
 def _suits_huge_pages(length: int) -> bool:
     """A fault reads up to two of them, which must not dwarf what is wanted."""
-    return _READS_HUGE_PAGES and length >= 2 * _HUGE_PAGE
+    return length >= 2 * _HUGE_PAGE and _reads_huge_pages()
 
 
 def load_pages(low: int, high: int) -> None:
@@ -119,9 +126,10 @@ def read_ahead(descriptor: int, offset: int, length: int) -> None:
         # Single pages, since the rest of a larger map would count as this process's memory.
         starts = range(offset - offset % _HUGE_PAGE, offset + length, _HUGE_PAGE)
         pages = [page for at in starts if (page := map_bytes(descriptor, at, 1)) is not None]
-        if pages:
-            threading.Thread(target=_touch, args=[pages], name="outsize-read-ahead", daemon=True).start()
-            return
+        with contextlib.suppress(RuntimeError):  # the process may have no thread to spare
+            if pages:
+                threading.Thread(target=_touch, args=[pages], name="outsize-read-ahead", daemon=True).start()
+                return
     step = 1024 * 1024  # one call reads no more than the device's largest request, which may be this small
     for first in range(0, length, step):
         os.posix_fadvise(descriptor, offset + first, min(step, length - first), os.POSIX_FADV_WILLNEED)

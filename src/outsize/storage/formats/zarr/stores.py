@@ -153,7 +153,7 @@ class Remote(Store):
     url: str  # without a final slash
 
     def __str__(self) -> str:
-        return without_query(self.url)
+        return without_query(self.url) if self.is_http else self.url
 
     def child(self, key: str) -> "Remote":
         if not self.is_http:  # where "?" is a character like any other
