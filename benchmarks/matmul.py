@@ -18,7 +18,7 @@ def side_by_side(where):
     files, loaded = [oz.open(where / f"{name}.npy") for name in "ab"], jax.device_put(matrices)
     plain, tiled = jax.jit(jnp.matmul), oz.jit(jnp.matmul, budget=BUDGET)
     harness.require_agreement(tiled(*files).to_memmap(), plain(*loaded), "Outsize", 1e-5)
-    rounds = [[harness.seconds(f) for f in (lambda: plain(*loaded), lambda: tiled(*files))] for _ in range(2)]
+    rounds = [[harness.seconds(f) for f in (lambda: plain(*loaded), lambda: tiled(*files))] for _ in range(3)]
     return *np.min(rounds, 0), tiled.explain(*files).bytes_read
 
 

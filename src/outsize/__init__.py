@@ -5,6 +5,8 @@ import threading
 import typing
 
 from outsize.errors import BudgetError, OutsizeError, StorageError, UnsupportedError
+from outsize.program import epoch as _epoch  # noqa: F401  It cannot wait for its first use.
+from outsize.version import __version__ as __version__
 
 # A name is imported at its first use, so that a program waits only for the parts that it needs.
 _HOMES = {
@@ -39,7 +41,8 @@ else:
 
     def __getattr__(name: str) -> typing.Any:
         if name == "extend":
-            return importlib.import_module("outsize.extend")
+            with _importing:
+                return importlib.import_module("outsize.extend")
         for home, names in _HOMES.items():
             if name in names:
                 with _importing:
@@ -51,7 +54,6 @@ else:
         return [*__all__, "__version__"]
 
 
-__version__ = "0.1.0"
 __all__ = [
     "BlockParallelOp",
     "BoundedArray",

@@ -116,3 +116,9 @@ def test_demo(capsys):
     ]
     assert losses[0] == pytest.approx(np.log(2), abs=1e-3)
     assert losses[-1] < losses[0] / 2
+
+
+def test_the_version(capsys):
+    with pytest.raises(SystemExit, match="0"):
+        main(["--version"])
+    assert capsys.readouterr().out.startswith(f"outsize {oz.__version__}, JAX 0.")

@@ -25,17 +25,24 @@ def test_a_plain_call_imports_no_rewrite_cluster_or_other_format(tmp_path):
     assert run_python(script, tmp_path / "x.npy").strip() == "[]"
 
 
-def test_a_first_use_while_tracing_leaves_nothing_in_the_trace():
+def test_a_first_use_while_tracing_changes_no_trace_and_no_cache():
     script = """
         import jax, outsize as oz
 
+        @jax.jit
+        def traced_once(x):
+            print("traced", end=" ")
+
         def f(x):
-            assert all(getattr(oz, name) for name in oz.__all__)
+            with jax.ensure_compile_time_eval():
+                assert all(getattr(oz, name) for name in oz.__all__)
             return x
 
+        traced_once(1)
         with jax.checking_leaks():
             assert not jax.make_jaxpr(f)(1.0).eqns
+        traced_once(1)
         with oz.memory_budget("1MiB"):
             print(jax.numpy.sum(oz.DiskArray.from_numpy([1, 2])))
     """
-    assert run_python(script).strip() == "3"
+    assert run_python(script) == "traced 3\n"

@@ -18,6 +18,7 @@ from outsize.disk.means import Options
 from outsize.errors import OutsizeError, StorageError, format_bytes, format_table
 from outsize.storage import Source, open_source, trees
 from outsize.storage.boxes import is_numeric
+from outsize.version import __version__
 
 
 def _dtype(text: str) -> np.dtype:
@@ -46,6 +47,9 @@ def _size(text: str) -> int:
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="outsize", description="JAX on arrays that do not fit.")
+    parser.add_argument(
+        "--version", action="version", version=f"outsize {__version__}, JAX {jax.__version__}"
+    )
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
     info = commands.add_parser("info", help="list the arrays of a file")

@@ -22,7 +22,7 @@ define_size_p.multiple_results = True
 
 # Nothing consumes a definition, so it needs an effect to survive JAX's removal of dead code. That
 # of a debug callback is the public one that loops, remat and custom derivatives all allow.
-_EFFECTS = jax.make_jaxpr(lambda: jax.debug.callback(print))().effects
+_EFFECTS = jax.make_jaxpr(lambda x: jax.debug.callback(print, x))(0.0).effects
 define_size_p.def_effectful_abstract_eval(lambda _, **__: ([], _EFFECTS))
 
 # compress(x, selector) keeps the selected entries along `axis`; `size` is the length of the result.

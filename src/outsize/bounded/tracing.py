@@ -22,11 +22,11 @@ from outsize.bounded.checks import SizeError
 from outsize.bounded.primitives import define_size_p
 from outsize.bounded.symbols import Dim, choices_in, evaluate_at, extent, symbols_in
 from outsize.errors import OutsizeError, UnsupportedError
+from outsize.program.epoch import epoch
 from outsize.program.tracing import Program, trace
 
-# Part of the key of every cache of traces. It changes with each definition, so a jitted helper is
-# traced again at each call, and cannot return one symbol for two masks.
-_epoch = jax.make_user_context(0)
+# The epoch changes with each definition, so a jitted helper is traced again at each call, and cannot
+# return one symbol for two masks.
 _epochs = itertools.count(1)
 
 _active: ContextVar["Sizes | None"] = ContextVar("sizes", default=None)
@@ -84,7 +84,7 @@ class Sizes:
             yield
 
     def _next_epoch(self) -> None:
-        self._contexts.enter_context(_epoch(next(_epochs)))
+        self._contexts.enter_context(epoch(next(_epochs)))
 
     def define(self, source: Any, selector: Any, bound: Dim, argument: str | None = None) -> Dim:
         """The number of entries that ``selector`` keeps: one symbol for each ``source`` object."""
