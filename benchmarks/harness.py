@@ -18,9 +18,13 @@ BUDGET = 256 * MIB
 ELEMENTS = 512_000_000  # 1.9 GiB of float32
 
 
+def process():
+    """A new process, so that no contender inherits another's state."""
+    return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+
+
 def apart(function, *args):
-    """Call a function in a process of its own, so that no contender inherits another's state."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+    with process() as pool:
         return pool.submit(function, *args).result()
 
 

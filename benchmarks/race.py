@@ -1,5 +1,6 @@
 """Five jobs on a cached file, beside in-memory jax.jit, Dask and Cubed."""
 
+import contextlib
 import shutil
 from pathlib import Path
 
@@ -127,27 +128,50 @@ JAX, OUTSIZE = "jax.jit, in memory", "Outsize"
 TOOLS = {JAX: in_memory, OUTSIZE: with_outsize, "Dask": with_dask, "Cubed": with_cubed}
 
 
-def time_job(tool, job, paths):
-    run = TOOLS[tool](job, paths)
+TURNS, PATIENCE = 5, 20  # a tool takes no more turns at a job after so many seconds
+_ready = []  # in each tool's own process, its job
+
+
+def warm_up(tool, job, paths):
+    """A sample of the answer, and how far memory grew."""
+    _ready.append(TOOLS[tool](job, paths))
     with PeakMemory() as peak:
-        sample = np.array(run()[-4:])
-        best = min(harness.seconds(run) for _ in range(1 if tool == "Cubed" else 2))
-    return best, peak.growth, sample
+        sample = np.array(_ready[0]()[-4:])
+        if tool == OUTSIZE:  # the allocator may hold more on a second call
+            _ready[0]()
+    return sample, peak.growth
+
+
+def take_turn():
+    return harness.seconds(_ready[0])
+
+
+def time_job(job, paths, tools):
+    """The best time of each tool, and Outsize's memory. They take turns, since a machine's speed drifts."""
+    with contextlib.ExitStack() as stack:
+        processes = {tool: stack.enter_context(harness.process()) for tool in tools}
+        first = {
+            tool: process.submit(warm_up, tool, job, paths).result() for tool, process in processes.items()
+        }
+        for tool, (sample, _) in first.items():
+            harness.require_agreement(sample, first[JAX][0], f"{tool} on {job}")
+        runs = {tool: [] for tool in tools}
+        for _ in range(TURNS):
+            for tool in tools:
+                if sum(runs[tool]) < PATIENCE:
+                    runs[tool].append(processes[tool].submit(take_turn).result())
+    return {tool: min(times) for tool, times in runs.items()}, first[OUTSIZE][1]
 
 
 def times(columns, tools):
     """The seconds of each job and tool, and the most that Outsize's memory grew."""
-    seconds, growth = {}, 0
+    seconds, growth = {}, {}
     with harness.folder() as where:
         paths = harness.write_table(where, ELEMENTS // columns, columns)
         for job in JOBS:
-            runs = {tool: harness.apart(time_job, tool, job, paths) for tool in tools}
-            for tool, (_, _, sample) in runs.items():
-                harness.require_agreement(sample, runs[JAX][2], f"{tool} on {job}")
-            seconds[job] = {tool: run[0] for tool, run in runs.items()}
-            growth = max(growth, runs[OUTSIZE][1])
+            seconds[job], growth[job] = time_job(job, paths, tools)
             print(job, seconds[job], flush=True)
-    return seconds, growth
+    return seconds, max(growth.values())
 
 
 def relative(seconds, tool, base):
