@@ -1,6 +1,7 @@
 """Five jobs on a cached file, beside in-memory jax.jit, Dask and Cubed."""
 
 import contextlib
+import itertools
 import shutil
 from pathlib import Path
 
@@ -128,7 +129,7 @@ JAX, OUTSIZE = "jax.jit, in memory", "Outsize"
 TOOLS = {JAX: in_memory, OUTSIZE: with_outsize, "Dask": with_dask, "Cubed": with_cubed}
 
 
-TURNS, PATIENCE = 5, 20  # a tool takes no more turns at a job after so many seconds
+TURNS, CALLS, PATIENCE = 2, 3, 20  # a tool makes no more calls of a job after so many seconds
 _ready = []  # in each tool's own process, its job
 
 
@@ -142,7 +143,7 @@ def warm_up(tool, job, paths):
     return sample, peak.growth
 
 
-def take_turn():
+def one_call():
     return harness.seconds(_ready[0])
 
 
@@ -157,9 +158,10 @@ def time_job(job, paths, tools):
             harness.require_agreement(sample, first[JAX][0], f"{tool} on {job}")
         runs = {tool: [] for tool in tools}
         for _ in range(TURNS):
-            for tool in tools:
+            # Calls in a row reuse freed memory, which a virtual machine soon hands back to its host.
+            for tool, _ in itertools.product(tools, range(CALLS)):
                 if sum(runs[tool]) < PATIENCE:
-                    runs[tool].append(processes[tool].submit(take_turn).result())
+                    runs[tool].append(processes[tool].submit(one_call).result())
     return {tool: min(times) for tool, times in runs.items()}, first[OUTSIZE][1]
 
 

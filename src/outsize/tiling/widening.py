@@ -1,7 +1,7 @@
 """Narrow operands of float32 products, converted exactly to dtypes that a GPU multiplies rightly.
 
-There, XLA multiplies thin matrices in their own dtype, which overflows. It aborts on matrices of int8, gets
-their convolutions wrong, and has few convolutions of FP8.
+There, XLA gets thin products of FP8 and float16 wrong, aborts on matmuls of int8, gets their convolutions
+wrong, and has few convolutions of FP8.
 """
 
 import math
