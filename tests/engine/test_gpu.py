@@ -10,7 +10,7 @@ import pytest
 
 import outsize as oz
 from tests.engine.helpers import on_disk
-from tests.scaled.support import BF16, E4M3, E5M2, F16, INT8, ROUNDING, error, meaning, normal
+from tests.scaled.support import BF16, E4M3, E5M2, F16, INT8, ROUNDING, meaning, normal
 
 pytestmark = pytest.mark.gpu_only("needs a GPU")
 BUDGET = 256 * 2**20
@@ -52,7 +52,8 @@ def test_scaled_products_of_thin_and_odd_shapes(left, right, sizes):
     *batch, m, k, n = sizes
     x, y = oz.as_scaled(normal(*batch, m, k), left), oz.as_scaled(normal(*batch, k, n, seed=1), right)
     got = jax.jit(oz.autoscale(jnp.matmul))(x, y)
-    assert error(got, meaning(x) @ meaning(y)) <= 2 * max(ROUNDING[left], ROUNDING[right])
+    want, one_rounding = meaning(x) @ meaning(y), max(ROUNDING[left], ROUNDING[right])
+    assert np.abs(meaning(got) - want).max() <= 1.1 * one_rounding * np.abs(want).max()
 
 
 def test_the_last_thin_tile_of_a_float16_product_does_not_overflow():
