@@ -2,6 +2,7 @@ import os
 import signal
 
 import jax
+import numpy as np
 import pytest
 
 # A shell's background job ignores SIGINT, and some tests press Ctrl-C.
@@ -40,6 +41,14 @@ def compilations():
     """A list that grows by one whenever XLA compiles something."""
     _compilations.clear()
     return _compilations
+
+
+@pytest.fixture
+def exact_division(optimised):
+    """On a GPU and in JAX 0.10.2, even `jax.jit` does not always find that y / y is 1."""
+    y = np.linspace(1, 2, 600, dtype=np.float32).reshape(2, 300)
+    if not (jax.jit(jax.numpy.divide)(y, y[1])[1] == 1).all():
+        pytest.skip("jax.jit divides inexactly here")
 
 
 @pytest.fixture

@@ -40,12 +40,19 @@ def test_gradient_of_a_max_over_a_computed_array(optimised):
     "is_top",
     [
         lambda y: y - y.max(0) == 0,
-        pytest.param(lambda y: y / y.max(0) == 1, marks=pytest.mark.cpu_only("a GPU divides inexactly")),
         lambda y: jnp.abs(y.max(0) - y) <= 0,
         lambda y: (jnp.sign(y - y.max(0)) + 1).astype(int),
     ],
 )
 def test_a_computed_maximum_is_found_by_its_difference(optimised, is_top):
+    assert_finds_the_maximum(is_top)
+
+
+def test_a_computed_maximum_is_found_by_its_ratio(exact_division):
+    assert_finds_the_maximum(lambda y: y / y.max(0) == 1)
+
+
+def assert_finds_the_maximum(is_top):
     x, a, b = normal(400, 300), normal(300, seed=1), np.abs(normal(300, seed=2)) + 1
     got = oz.jit(lambda x: is_top(x * a + b), budget="256KiB")(on_disk(x))
     y = x.astype(float) * a + b

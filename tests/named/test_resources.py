@@ -210,7 +210,7 @@ def test_ties_share_the_gradient_across_chunks(collective, reduce):
     assert_close(value_and_gradients(looped(lambda x: collective(2 * x, "i"), {}), [x]), expected)
 
 
-def test_a_computed_maximum_is_found_by_its_ratio(optimised):
+def test_a_computed_maximum_is_found_by_its_ratio(exact_division):
     x, a, b = np.random.default_rng(0).uniform(1, 2, (3, 9, 300)).astype(np.float32)
 
     def is_top(x):
