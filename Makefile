@@ -3,14 +3,25 @@ PYTHON ?= python3
 VENV ?= .venv
 ALSO ?=
 BIN := $(VENV)/bin
+PYTEST := $(BIN)/pytest -q -n auto --maxprocesses 8 --dist loadfile
+# The tests that lean most on JAX's internals and on XLA's habits, which differ between versions.
+VERSION_TESTS := tests/program tests/api/test_jit.py tests/disk/test_array.py tests/disk/test_fused.py \
+	tests/engine/test_control_flow.py tests/engine/test_rounding.py tests/engine/test_references.py \
+	tests/bounded/test_sizes.py tests/named/test_composition.py tests/scaled/test_derivatives.py
 
-.PHONY: demo test lint docs bench wheel-test clean
+.PHONY: demo test test-all test-versions lint docs bench wheel-test clean
 
 demo: $(VENV)/has-base
 	$(BIN)/outsize demo
 
 test: $(VENV)/has-test
-	$(BIN)/pytest -q -n auto --maxprocesses 8 --dist loadfile $(PYTEST_ARGS)
+	$(PYTEST) -m 'not slow' $(PYTEST_ARGS)
+
+test-all: $(VENV)/has-test
+	$(PYTEST) $(PYTEST_ARGS)
+
+test-versions: $(VENV)/has-test
+	$(PYTEST) -m 'not slow' $(VERSION_TESTS) $(PYTEST_ARGS)
 
 lint: $(VENV)/has-lint
 	$(BIN)/ruff check .
@@ -24,16 +35,17 @@ docs: $(VENV)/has-lint
 bench: $(VENV)/has-bench
 	$(BIN)/python -m benchmarks $(BENCH_ARGS)
 
-wheel-test: | $(BIN)/python
-	tests/try_wheel.sh $(BIN)/python
+wheel-test: | $(BIN)/uv
+	tests/try_wheel.sh $(BIN)
 
 clean:
 	rm -rf $(VENV) site
 
-$(BIN)/python:
+$(BIN)/uv:
 	$(PYTHON) -c 'import sys; sys.exit("Outsize needs Python 3.11 or later: set PYTHON." * (sys.version_info < (3, 11)) or 0)'
 	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet uv
 
-$(VENV)/has-%: pyproject.toml | $(BIN)/python
-	$(BIN)/pip install --quiet --editable '.$(if $(filter base,$*),,[$*])' $(ALSO)
+$(VENV)/has-%: pyproject.toml | $(BIN)/uv
+	$(BIN)/uv pip install --quiet --python $(BIN)/python --editable '.$(if $(filter base,$*),,[$*])' $(ALSO)
 	touch $@

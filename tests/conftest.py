@@ -1,5 +1,6 @@
 import os
 import signal
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -18,6 +19,13 @@ if os.environ["JAX_PLATFORMS"] != "cpu":
 
 # The tests compile thousands of tiny kernels. This skips LLVM's optimiser, and none of XLA's own passes.
 jax.config.update("jax_disable_most_optimizations", True)
+
+# Kernels are kept on disk, for the other workers, the processes that tests start, and the next run.
+for name, value in {
+    "jax_compilation_cache_dir": str(Path(__file__).parents[1] / ".jax_cache"),
+    "jax_persistent_cache_min_compile_time_secs": 0.0,
+}.items():
+    jax.config.update(name, type(value)(os.environ.setdefault(name.upper(), str(value))))
 
 # Meshes and the device path are tested on simulated devices.
 jax.config.update("jax_num_cpu_devices", 4)

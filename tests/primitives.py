@@ -8,12 +8,14 @@ from outsize.program.compat import CALL_BODIES
 from outsize.tiling.rules import EXPANSIONS, RULES
 
 PAGE = Path(__file__).parents[1] / "docs" / "primitives.md"
+SURVEYED_JAX = (0, 12, 2)  # the newest release whose primitives are all on the page
 DRIVEN = {
     "Inlined.": CALL_BODIES,
     "Driven from Python if its operands are large, with each body planned once.": ["cond", "while"],
 }
 WHOLE = {
-    "Collectives": "all_gather all_to_all axis_index pmax pmin ppermute psum ragged_all_to_all shard_map",
+    "Collectives": "all_gather all_to_all axis_index pmax pmin ppermute psum psum_invariant ragged_all_to_all "
+    "shard_map",
     "Callbacks and foreign code": "debug_callback debug_print ffi_call io_callback pure_callback",
     "Random numbers that are no function of position": "random_poisson rng_bit_generator rng_uniform",
     "Mutable arrays and tokens": "after_all create_token dce_sink empty2 get swap",

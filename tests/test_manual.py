@@ -5,6 +5,7 @@ import inspect
 import re
 import subprocess
 import sys
+import warnings
 from pathlib import Path
 
 import jax
@@ -54,4 +55,9 @@ def test_every_primitive_of_jax_is_tiled_or_knowingly_whole():
     }
     known = {name for group in primitives.tiled().values() for name in group}
     known.update(" ".join(primitives.WHOLE.values()).split())
-    assert len(names) > 100 and sorted(names - known) == []
+    unknown = sorted(names - known)
+    assert len(names) > 100
+    if jax.__version_info__ <= primitives.SURVEYED_JAX:
+        assert unknown == []
+    elif unknown:  # a primitive without a rule runs whole, so a newer JAX is no reason to fail
+        warnings.warn(f"JAX {jax.__version__} has new primitives: {unknown}", stacklevel=1)
