@@ -6,6 +6,7 @@ from outsize.storage.folders import write_atomically
 from outsize.storage.memory import MemorySink, MemorySource
 from outsize.storage.opening import open_source, read_metadata
 from outsize.storage.output import Output
+from outsize.storage.readers import is_reader
 from outsize.storage.scratch import DurableArray, Scratch, ScratchArray
 
 __all__ = [
@@ -20,6 +21,7 @@ __all__ = [
     "Sink",
     "Source",
     "aligned_empty",
+    "is_reader",
     "narrow",
     "open_source",
     "read_metadata",

@@ -41,12 +41,17 @@ def decode(stored: Source, attributes: Mapping[str, Any]) -> Source:
     if scale is not None or offset is not None:
         dtype = _unpacked_dtype(packed, scale, offset)
     elif fills and packed.kind != "f":
-        dtype = np.dtype(np.float32 if packed.itemsize <= 2 else np.float64)
+        dtype = with_nan(packed)
     elif fills or packed != stored.dtype:
         dtype = packed
     else:
         return stored
     return _Decoded(stored, packed, dtype, fills, scale, offset)
+
+
+def with_nan(integer: np.dtype) -> np.dtype:
+    """Return the floating dtype that stands for an integer one whose values may be missing."""
+    return np.dtype(np.float32 if integer.itemsize <= 2 else np.float64)
 
 
 def _number(attributes: Mapping[str, Any], key: str, name: str) -> np.number | None:

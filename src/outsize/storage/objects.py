@@ -2,7 +2,6 @@
 
 import functools
 import os
-import sys
 from typing import Any
 
 import numpy as np
@@ -16,22 +15,20 @@ from outsize.storage.formats.hdf5 import reader as hdf5
 from outsize.storage.formats.zarr import reader as zarr
 from outsize.storage.formats.zarr.stores import Folder
 from outsize.storage.memory import MemorySource
-
-
-def _is(value: object, module: str, name: str) -> bool:
-    """Whoever holds such an object has imported its library, so this never needs to."""
-    return isinstance(value, getattr(sys.modules.get(module), name, ()))
+from outsize.storage.readers import ReaderSource, is_instance, is_reader, open_reader
 
 
 def read_contents(value: Any, options: Options) -> Contents:
     members: dict[Any, Any]
-    if _is(value, "h5py", "HLObject") and not value:
+    if is_instance(value, "h5py", "HLObject") and not value:
         raise StorageError("The h5py object is closed. Keep its file open, or give the file's path.")
-    if _is(value, "h5py", "Group"):
+    if is_instance(value, "h5py", "Group"):
         members = {key: value[path] for key, path in hdf5.list_datasets(value, value.file.filename)}
-    elif _is(value, "zarr", "Group"):
-        members = {key: node for key, node in value.members(max_depth=None) if _is(node, "zarr", "Array")}
-    elif _is(value, "xarray", "Dataset"):
+    elif is_instance(value, "zarr", "Group"):
+        members = {
+            key: node for key, node in value.members(max_depth=None) if is_instance(node, "zarr", "Array")
+        }
+    elif is_instance(value, "xarray", "Dataset"):
         members = {str(key): value[key] for key in value.variables}
     else:
         members = {None: value}
@@ -39,24 +36,27 @@ def read_contents(value: Any, options: Options) -> Contents:
 
 
 def _open_array(value: Any, options: Options) -> Source:
-    if _is(value, "h5py", "Dataset"):
+    if is_instance(value, "h5py", "Dataset"):
         return _from_h5py(value, options)
-    if _is(value, "zarr", "Array"):
+    if is_instance(value, "zarr", "Array"):
         return _from_zarr(value, options)
-    if _is(value, "tensorstore", "TensorStore"):
+    if is_instance(value, "tensorstore", "TensorStore"):
         _refuse_missing_chunks(options)
         chunks = value.chunk_layout.read_chunk.shape
         chunks = chunks if chunks and all(chunks) else None
         array = value.translate_to[0] if value.ndim else value
         return IndexedSource(array, value.dtype.numpy_dtype, chunks, "The TensorStore", None)
-    if _is(value, "xarray", "DataArray"):
+    if is_instance(value, "xarray", "DataArray") or is_instance(value, "xarray", "Variable"):
         return _from_xarray(value, options)
     if isinstance(value, np.ndarray) and not isinstance(value, np.ma.MaskedArray):
         require_numeric(value.dtype, "The NumPy array")
         return MemorySource(value, "The NumPy array")
+    if is_reader(value):
+        _refuse_missing_chunks(options)
+        return open_reader(value)
     raise StorageError(
         f"Cannot open a {type(value).__name__}. Give a path, a URL, a glob, a list of them, "
-        "or an array of h5py, Zarr, TensorStore or xarray."
+        "or an array with a shape, a dtype and slicing, such as one of h5py, Zarr, Dask or xarray."
     )
 
 
@@ -80,7 +80,7 @@ def _from_h5py(dataset: Any, options: Options) -> Source:
 
 
 def _from_zarr(array: Any, options: Options) -> Source:
-    if _is(array.store, "zarr.storage", "LocalStore"):
+    if is_instance(array.store, "zarr.storage", "LocalStore"):
         contents = zarr.read_contents(Folder(resolve(array.store.root / array.path)), options)
         if contents and None in contents.arrays:
             return contents.arrays[None]()
@@ -90,14 +90,18 @@ def _from_zarr(array: Any, options: Options) -> Source:
 
 
 def _from_xarray(array: Any, options: Options) -> Source:
-    """The values as xarray gives them: it has decoded them already, or was told not to."""
+    """Read the values as xarray gives them: it has decoded them already, or was told not to."""
     _refuse_missing_chunks(options)
+    variable = array.variable if is_instance(array, "xarray", "DataArray") else array
     origin, preferred = array.encoding.get("source"), array.encoding.get("preferred_chunks") or {}
-    file = File.snapshot(resolve(origin)) if isinstance(origin, str) and os.path.isfile(origin) else None
-    chunks = None
-    if array.chunks:  # Dask's
-        chunks = [max(1, *lengths) for lengths in array.chunks]
-    elif preferred and all(isinstance(preferred.get(dim), int) for dim in array.dims):
-        chunks = [preferred[dim] for dim in array.dims]
+    name = describe(origin or f"The {type(array).__name__}", getattr(array, "name", None))
     dtype = array.dtype if isinstance(array.dtype, np.dtype) else np.dtype(object)
-    return IndexedSource(array.variable, dtype, chunks, describe(origin or "The DataArray", array.name), file)
+    require_numeric(dtype, name)
+    if type(held := getattr(variable, "_data", None)) in (np.ndarray, np.memmap):  # `data` would load it
+        return MemorySource(held, name)
+    file = File.snapshot(resolve(origin)) if isinstance(origin, str) and os.path.isfile(origin) else None
+    chunks = array.chunks
+    if not chunks and all(isinstance(preferred.get(dim), int) for dim in array.dims):
+        chunks = [preferred[dim] for dim in array.dims]
+    # xarray locks its own calls to netCDF-C, but not against those of other readers.
+    return ReaderSource(variable, dtype, chunks, name, file, is_thread_safe=bool(array.chunks) or not file)
