@@ -1,6 +1,7 @@
 """Where the results of a call go."""
 
 import contextlib
+import itertools
 import os
 from collections.abc import Sequence
 from typing import Any
@@ -12,7 +13,7 @@ from outsize.planning import regions
 from outsize.planning.places import IN_MEMORY, ON_DISK, Place, Space, share_memory
 from outsize.program.graph import Value
 from outsize.running.arrays import place_of
-from outsize.storage import MemorySink, Output, Sink, Source
+from outsize.storage import MemorySink, Output, Sink, Source, publish_together
 
 _MEMORY_SPACES = {jax.memory.Space.Device: "device", jax.memory.Space.Host: "host"}
 
@@ -91,9 +92,10 @@ class Files(contextlib.ExitStack):
         return sinks | {i: MemorySink(results[i].shape, results[i].dtype) for i in on_host}
 
     def publish(self) -> dict[int, Source]:
-        return {
-            i: source for file, output in self._outputs for i, source in zip(file.positions, output.publish())
-        }
+        """Put every file in place, or none, and return the array that each of their results became."""
+        published = publish_together([output for _, output in self._outputs])
+        positions = [i for file, _ in self._outputs for i in file.positions]
+        return dict(zip(positions, itertools.chain.from_iterable(published), strict=True))
 
 
 def places(

@@ -28,7 +28,7 @@ def resolve(path: PathLike) -> Path:
 
 def final_name(path: object) -> str:
     """The name that the user gave to an output, from that of its draft."""
-    return re.sub(re.escape(PARTIAL) + "[0-9a-f]+/", "", str(path))
+    return re.sub(re.escape(PARTIAL) + "[0-9a-f-]+/", "", str(path))
 
 
 def stamp(status: os.stat_result) -> Stamp:

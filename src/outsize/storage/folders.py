@@ -1,50 +1,74 @@
 """Temporary folders that do not outlast their process, and moving what is in them into place."""
 
 import contextlib
-import errno
 import fcntl
 import itertools
 import os
-import re
-import secrets
 import shutil
 import weakref
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Self
 
-from outsize.storage import system
+from outsize.storage import owners, system
 from outsize.storage.files import PARTIAL, PathLike, resolve, sync_path, writing
+from outsize.storage.permissions import inherit_permissions
+from outsize.storage.replacing import Move
 
 
 class LockedFolder:
-    """A new folder, removed with this object. If the process is killed, the next such folder's maker does it.
+    """A new, private folder that is removed with this object.
 
-    A lock tells the living from the dead. Unlike a process id, it is never reused, and it means the same
-    in every container.
+    If the process is killed, the next one on this host to make such a folder there removes it. The name tells
+    the host and the process. The lock speaks for a process that cannot be seen, as in another container.
     """
 
     def __init__(self, parent: Path, prefix: str) -> None:
         sweep(parent, prefix)
         while True:
-            self.path = parent / f"{prefix}{secrets.token_hex(8)}"
-            self.path.mkdir(0o700)
+            mark, self._locks = owners.claim(), list[int]()
+            self.path = parent / f"{prefix}{mark}"
+            self._finalize = weakref.finalize(self, _abandon, self.path, mark, self._locks, os.getpid())
+            self._mark, self._owner = mark, os.getpid()
             try:
-                lock = _lock(self.path)
-            except OSError as error:
-                if error.errno not in system.UNSUPPORTED:
-                    shutil.rmtree(self.path, ignore_errors=True)
-                    raise
-                lock = os.open(self.path, os.O_RDONLY)  # without locks here, nobody sweeps either
-            if lock is not None:  # else another process swept it first
-                break
-        self._remove = weakref.finalize(self, _remove, self.path, lock, os.getpid())
+                if self._create():
+                    break
+            except BaseException:
+                self.remove()
+                raise
+            self.remove()  # another process has swept it first
+
+    def _create(self) -> bool:
+        self.path.mkdir(0o700)
+        try:
+            lock = _lock(self.path)
+        except OSError as error:
+            if error.errno not in system.UNSUPPORTED:
+                raise
+            return True  # without locks here, nobody sweeps either
+        if lock is not None:
+            self._locks.append(lock)
+        return lock is not None
+
+    def remove(self) -> None:
+        _abandon(self.path, self._mark, self._locks, self._owner)
+        self._finalize.detach()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self._remove()
+        self.remove()
+
+
+def despite_interrupt(tidy: Callable[[], None]) -> None:
+    """Call ``tidy``, which can be repeated. Ctrl-C lets it finish, unless it is pressed twice."""
+    try:
+        tidy()
+    except (KeyboardInterrupt, SystemExit):
+        tidy()
+        raise
 
 
 def _lock(folder: Path) -> int | None:
@@ -59,25 +83,44 @@ def _lock(folder: Path) -> int | None:
     return None
 
 
-def _remove(folder: Path, lock: int, owner: int) -> None:
-    if os.getpid() == owner:  # not a forked child
-        shutil.rmtree(folder, ignore_errors=True)
-    os.close(lock)
-    if os.getpid() == owner:
-        with contextlib.suppress(OSError):  # NFS keeps a file, and so its folder, while it is open
-            folder.rmdir()
+def _abandon(folder: Path, mark: str, locks: list[int], owner: int) -> None:
+    def tidy() -> None:
+        owners.release(mark)  # so that the next sweep takes whatever is left
+        try:
+            if os.getpid() == owner:  # not a forked child
+                _remove_tree(folder)
+        finally:
+            while locks:
+                os.close(locks.pop())
+        if os.getpid() == owner:
+            with contextlib.suppress(OSError):  # NFS keeps a file, and so its folder, while it is open
+                folder.rmdir()
+
+    despite_interrupt(tidy)
+
+
+def _remove_tree(root: Path) -> None:
+    shutil.rmtree(root, ignore_errors=True)
+    for folder, _, _ in os.walk(root):  # what is left may be in read-only folders of a replaced store
+        with contextlib.suppress(OSError):
+            os.chmod(folder, 0o700)
+    shutil.rmtree(root, ignore_errors=True)
 
 
 def sweep(parent: Path, prefix: str) -> None:
-    """Remove the folders that dead processes of this user left."""
-    ours = re.compile(re.escape(prefix) + "[0-9a-f]{16}")
+    """Remove the folders that dead processes of this user, on this host, left."""
     with contextlib.suppress(OSError), os.scandir(parent) as entries:
         for entry in entries:
             with contextlib.suppress(OSError):
-                if ours.fullmatch(entry.name) and entry.is_dir(follow_symlinks=False):
-                    folder = Path(entry.path)
-                    if entry.stat().st_uid == os.getuid() and (lock := _lock(folder)) is not None:
-                        _remove(folder, lock, os.getpid())
+                folder, mark = Path(entry.path), entry.name.removeprefix(prefix)
+                if (
+                    entry.name.startswith(prefix)
+                    and entry.is_dir(follow_symlinks=False)
+                    and entry.stat().st_uid == os.getuid()
+                    and owners.seems_abandoned(mark)
+                    and (lock := _lock(folder)) is not None
+                ):
+                    _abandon(folder, mark, [lock], os.getpid())
 
 
 def sync_tree(root: Path) -> None:
@@ -89,26 +132,10 @@ def sync_tree(root: Path) -> None:
     sync_path(root)
 
 
-def move_into_place(draft: Path, target: Path, *, overwrite: bool) -> None:
-    """Sync a file or folder and give it its name in one step. What it replaces may be left at ``draft``."""
+def move_into_place(draft: Path, target: Path) -> None:
+    """Sync a file or folder, and in one step give it a name that must be free."""
     sync_tree(draft)
-    if not (overwrite and target.exists()):
-        if not system.rename(draft, target, swap=False):
-            if target.exists():
-                raise FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST))
-            draft.rename(target)
-    elif draft.is_file() and target.is_file():
-        draft.replace(target)
-    elif not system.rename(draft, target, swap=True):
-        # Two steps. A crash between them leaves the old one whole, under a name that is never swept.
-        old = target.rename(target.with_name(f"{target.name}.replaced-{secrets.token_hex(4)}"))
-        try:
-            draft.rename(target)
-        except BaseException:
-            old.rename(target)
-            raise
-        old.rename(draft)
-    sync_path(target.parent)
+    Move(draft, target, overwrite=False).make()
 
 
 def write_atomically(path: PathLike, data: bytes) -> None:
@@ -117,6 +144,7 @@ def write_atomically(path: PathLike, data: bytes) -> None:
     with writing(target, len(data)), LockedFolder(target.parent, PARTIAL) as folder:
         draft = folder.path / "draft"
         draft.write_bytes(data)
+        inherit_permissions(draft, target)
         sync_path(draft)
         draft.replace(target)
         sync_path(target.parent)

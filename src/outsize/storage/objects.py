@@ -11,11 +11,12 @@ from outsize.storage.base import Source
 from outsize.storage.chunked import IndexedSource
 from outsize.storage.contents import Contents, Options, describe, parsing, require_numeric
 from outsize.storage.files import File, resolve
+from outsize.storage.foreign import is_instance, is_reader
 from outsize.storage.formats.hdf5 import reader as hdf5
 from outsize.storage.formats.zarr import reader as zarr
 from outsize.storage.formats.zarr.stores import Folder
 from outsize.storage.memory import MemorySource
-from outsize.storage.readers import ReaderSource, is_instance, is_reader, open_reader
+from outsize.storage.readers import ReaderSource, open_reader
 
 
 def read_contents(value: Any, options: Options) -> Contents:

@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
@@ -13,10 +13,12 @@ from outsize.storage import boxes, formats, trees
 from outsize.storage.base import Sink, Source
 from outsize.storage.contents import Spec, is_count
 from outsize.storage.files import PARTIAL, PathLike, require_space, resolve, writing
-from outsize.storage.folders import LockedFolder, move_into_place
+from outsize.storage.folders import LockedFolder, despite_interrupt, sync_tree
 from outsize.storage.formats.zarr import DOCUMENTS
 from outsize.storage.opening import open_arrays
-from outsize.storage.urls import is_remote
+from outsize.storage.permissions import inherit_permissions
+from outsize.storage.replacing import Move
+from outsize.storage.urls import is_remote, local_name
 
 
 class Output:
@@ -40,7 +42,7 @@ class Output:
             raise StorageError(
                 f"Cannot save to a {type(path).__name__}. Give the path first, then the arrays."
             )
-        name = os.fspath(path).removeprefix("file://")
+        name = local_name(os.fspath(path))
         suffix = Path(name).suffix.lower()
         if suffix not in formats.WRITERS:
             raise StorageError(
@@ -48,7 +50,9 @@ class Output:
             )
         self._suffix, self._is_zarr, self._overwrite = suffix, suffix == ".zarr", overwrite
         self._target = name.rstrip("/") if is_remote(name) else resolve(name)
-        self._cleanup = contextlib.ExitStack()
+        self._folder: LockedFolder | None = None
+        self._move: Move | None = None
+        self._is_uploading = False
 
         leaves, structure = trees.flatten(tree_of_specs)
         specs = _make_specs(leaves, chunks, suffix, name)
@@ -68,7 +72,7 @@ class Output:
             else:
                 self._begin_local(self._target, specs, metadata)
         except BaseException:
-            self._cleanup.close()
+            self._discard()
             raise
 
     def _begin_local(self, target: Path, specs: dict[str, Spec], metadata: dict[str, str]) -> None:
@@ -76,8 +80,8 @@ class Output:
             if not target.parent.is_dir():
                 raise StorageError(f"The folder {target.parent} does not exist. Create it first.")
             self._check_replaceable(target)
-            folder = self._cleanup.enter_context(LockedFolder(target.parent, PARTIAL))
-            self._draft_path = folder.path / target.name
+            self._folder = LockedFolder(target.parent, PARTIAL)
+            self._draft_path = self._folder.path / target.name
             if self._is_zarr:  # whose size is not known until it is compressed
                 from outsize.storage.formats.zarr import stores, writer
 
@@ -110,28 +114,81 @@ class Output:
         self._draft = writer.Draft(store, specs, metadata, self._lone)
         self.sinks = list(self._draft.arrays)
         writer.make_room(store, overwrite=self._overwrite)
-        self._cleanup.callback(writer.abandon, store)
+        self._is_uploading = True
 
     def publish(self) -> list[Source]:
         """Sync what the sinks were given, put it in place in one step, and open it."""
-        target = self._target
-        if isinstance(target, str):
-            self._draft.finish()
-            self._cleanup.pop_all()
-        else:
-            with self._cleanup, writing(target, self._nbytes):
+        return publish_together([self])[0]
+
+    def _prepare(self) -> None:
+        """Do all that can be done before anything shows."""
+        if isinstance(target := self._target, Path):
+            with writing(target, self._nbytes):
                 if self._is_zarr:
                     self._draft.finish()
                 self._check_replaceable(target)
-                move_into_place(self._draft_path, target, overwrite=self._overwrite)
-        arrays = open_arrays(target)
+                inherit_permissions(self._draft_path, target)
+                sync_tree(self._draft_path)
+                self._move = Move(self._draft_path, target, overwrite=self._overwrite)
+
+    def _show(self, *, is_last: bool) -> list[Source]:
+        if self._move:
+            with writing(self._move.target, self._nbytes):
+                self._check_replaceable(self._move.target)
+                self._move.make(is_last=is_last)
+        else:
+            self._draft.finish()
+        arrays = open_arrays(self._target)
         return list(arrays.values()) if self._lone else [arrays[key] for key in self._keys]
+
+    def _settle(self, *, keep: bool) -> None:
+        """Make the move final, or undo it. Calling this again does no harm."""
+        if self._move:
+            with writing(self._move.target, 0):
+                self._move.keep() if keep else self._move.undo()
+            self._move = None
+        if keep:
+            self._is_uploading = False
+
+    def _discard(self) -> None:
+        if self._is_uploading:
+            from outsize.storage.formats.zarr import stores, writer
+
+            writer.abandon(stores.Remote(str(self._target)))
+            self._is_uploading = False
+        if self._folder:
+            self._folder.remove()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self._cleanup.close()
+        self._discard()
+
+
+def publish_together(outputs: Sequence[Output]) -> list[list[Source]]:
+    """Publish all the outputs, and return the arrays of each; or else leave every path as it was."""
+    is_complete = False
+
+    def settle() -> None:
+        nonlocal is_complete
+        is_complete = is_complete or any(output._move and output._move.is_final() for output in outputs)
+        with contextlib.ExitStack() as steps:  # one that fails does not stop the others
+            for output in outputs:
+                steps.callback(output._settle, keep=is_complete)
+        for output in outputs:
+            output._discard()
+
+    try:
+        for output in outputs:
+            output._prepare()
+        arrays = [output._show(is_last=output is outputs[-1]) for output in outputs]
+        is_complete = True
+        settle()
+    except BaseException:
+        despite_interrupt(settle)
+        raise
+    return arrays
 
 
 def _make_specs(leaves: dict[str, Any], chunks: Any, suffix: str, name: str) -> dict[str, Spec]:

@@ -174,12 +174,17 @@ class MappedLoan(Loan):
 
 class RawSink(Sink):
     durable = True  # whether the data must reach the disk, so that it may as well go early
+    _may_join = True  # whether short runs may be written together with the gaps between them
 
     def __init__(self, file: File, placement: Placement) -> None:
         self.file, self.placement = file, placement
         self.shape, self.dtype = placement.shape, placement.dtype
         self.layout = Layout(placement.order, placement.chunks, placement.workspace)
         self._unsent = 0
+
+    def __getstate__(self) -> dict[str, object]:
+        # The lock that guards the gaps may be local to a host, and copies may be on several.
+        return vars(self) | {"_may_join": False}
 
     def write(self, start: Index, block: np.ndarray) -> None:
         block, path = np.asarray(block), self.file.path
@@ -189,7 +194,9 @@ class RawSink(Sink):
                 if os.fstat(descriptor).st_size < self.file.size:  # writing would hide the loss
                     raise changed(path, "truncated")
                 for place, extent in self.placement.extents(start, block.shape):
-                    transfer.write_box(descriptor, extent, block[place], f"A block for {path}")
+                    transfer.write_box(
+                        descriptor, extent, block[place], f"A block for {path}", self._may_join
+                    )
                     # Short runs leave pages unfinished, to be sent many times; the kernel bounds those.
                     if extent.segments()[1] >= transfer.LONG_RUN:
                         self._unsent += block[place].nbytes

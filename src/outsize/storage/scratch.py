@@ -74,7 +74,7 @@ class DurableArray(_WorkArray):
                 with LockedFolder(path.parent, PARTIAL) as folder:
                     require_space(path, placement.end)
                     draft = File.create(folder.path / path.name, header, placement.end)
-                    move_into_place(draft.path, path, overwrite=False)
+                    move_into_place(draft.path, path)
         found = File.snapshot(path)
         if found.size != placement.end or found.read(0, len(header)) != header:
             raise StorageError(

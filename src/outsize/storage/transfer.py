@@ -112,10 +112,10 @@ def read_box(descriptor: int, extent: Extent, out: np.ndarray, name: str) -> Non
         narrow(window.values, out[window.place], name)
 
 
-def write_box(descriptor: int, extent: Extent, block: np.ndarray, name: str) -> None:
+def write_box(descriptor: int, extent: Extent, block: np.ndarray, name: str, may_join: bool) -> None:
     # Joining runs rewrites the gaps, which belong to other writers: those are locked out meanwhile.
     gap = GAP // 4
-    joins = extent.segments(gap) != extent.segments() and extent.segments()[1] < LONG_RUN
+    joins = may_join and extent.segments(gap) != extent.segments() and extent.segments()[1] < LONG_RUN
     with _locked(descriptor, fcntl.LOCK_EX if joins else fcntl.LOCK_SH) as locked:
         if runs := extent.direct_runs(block):
             for memory, offset in runs:

@@ -1,6 +1,7 @@
 """Telling addresses from paths."""
 
 import re
+from urllib.parse import unquote
 
 
 def is_url(source: object) -> bool:
@@ -9,6 +10,13 @@ def is_url(source: object) -> bool:
 
 def is_remote(source: object) -> bool:
     return is_url(source) and not str(source).startswith("file://")
+
+
+def local_name(name: str) -> str:
+    """Return the path that a ``file://`` URL stands for. Any other text is returned as it is."""
+    if not name.startswith("file://"):
+        return name
+    return unquote(re.sub("^file://(localhost(?=/))?", "", name), errors="surrogateescape")
 
 
 def without_query(url: str) -> str:
