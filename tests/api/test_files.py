@@ -1,13 +1,16 @@
 import json
 
+import dask.array
 import h5py
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import xarray
 import zarr
 from safetensors.numpy import load_file
 
 import outsize as oz
+from outsize.api import files
 from outsize.api.cli import main
 from tests.engine.helpers import assert_same, normal, on_disk
 
@@ -43,6 +46,52 @@ def test_save_refuses_what_is_no_array(tree, tmp_path):
     with pytest.raises(oz.StorageError):
         oz.save(tmp_path / "x.safetensors", tree)
     assert list(tmp_path.iterdir()) == []
+
+
+class Reader:
+    shape, dtype, largest = X.shape, np.dtype("float64"), 0
+
+    def __getitem__(self, index):
+        self.largest = max(self.largest, X[index].size)
+        return X[index] / np.float64(3)
+
+    def __array__(self, *arguments, **options):
+        raise AssertionError("loaded whole")
+
+
+def test_save_streams_the_arrays_of_other_libraries(tmp_path):
+    reader, masked = Reader(), np.ma.masked_less(X, 0)
+    lazy = dask.array.from_array(reader, chunks=(50, 500), meta=np.empty((0, 0)))
+    with h5py.File(tmp_path / "x.h5", "w") as file, oz.memory_budget("4MiB"):
+        file.create_dataset("x", data=X).attrs["scale_factor"] = 2.0
+        tree = [reader, lazy, xarray.DataArray(lazy), file["x"], zarr.create_array({}, data=X), masked]
+        oz.save(tmp_path / "y.safetensors", tree)
+    saved = load_file(tmp_path / "y.safetensors")
+    for k, want in enumerate([*[X / np.float64(3)] * 3, X, X, masked.filled(np.nan)]):
+        assert_same(saved[str(k)], want, 0)
+    assert reader.largest < X.size / 4
+
+
+@pytest.mark.parametrize(("rows", "least", "most"), [(16, 2**28, 2**28), (4096, 5 * 2**27, 2**31)])
+def test_save_takes_what_the_chunks_need_and_no_more(tmp_path, monkeypatch, rows, least, most):
+    zarr.create_array(tmp_path / "x.zarr", shape=(2**14, 2**13), chunks=(rows, 2**13), dtype="f4")
+    budgets = []
+
+    def only_plan(self, arguments, spaces, options):
+        budgets.append(options.budget)
+        self.explain(arguments, spaces, options)
+
+    monkeypatch.setattr(files.Executable, "__call__", only_plan)
+    with oz.memory_budget("8GiB"):
+        oz.save(tmp_path / "y.zarr", oz.open(tmp_path / "x.zarr"))
+    assert least <= budgets[0] <= most
+
+
+def test_commands_tell_of_what_they_leave_out(tmp_path, capsys):
+    np.savez(tmp_path / "x.npz", x=X, names=np.array(["a"]))
+    assert main(["convert", str(tmp_path / "x.npz"), str(tmp_path / "y.h5")]) == 0
+    [line] = capsys.readouterr().err.splitlines()
+    assert line.startswith("outsize: warning: Left out") and "'names'" in line
 
 
 def test_tiles_follow_chunks(tmp_path):

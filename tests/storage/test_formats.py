@@ -109,6 +109,53 @@ def test_bad_options(tmp_path, options, message):
         open_source(tmp_path / "x.bin", **options)
 
 
+@pytest.mark.parametrize("suffix", [".npy", ".safetensors", ".h5", ".npz", ".nc"])
+def test_a_header_is_never_read_as_raw_values(tmp_path, suffix):
+    path, want, key = tmp_path / f"x{suffix}", sample((4, 4)), None if suffix == ".npy" else "data"
+    if suffix == ".npz":
+        np.savez(path, data=want)
+    elif suffix == ".nc":
+        xarray.DataArray(want, name="data").to_netcdf(path, format="NETCDF3_CLASSIC")
+    else:
+        save(path, want)
+    assert_same(load(open_source(path, key, dtype="float32")), want)
+    for options in ({"dtype": "u1"}, {"dtype": "f4", "shape": (2, 8)}):
+        with pytest.raises(StorageError, match=r"not raw binary.*float32 of shape \(4, 4\)"):
+            open_source(path, key, **options)
+
+
+def test_raw_values_after_a_header_or_like_one(tmp_path):
+    np.save(tmp_path / "x.npy", want := sample((8,), "bfloat16"))
+    assert_same(load(open_source(tmp_path / "x.npy", dtype="bfloat16", offset=128)), want)
+    with pytest.raises(StorageError, match="values start at 128"):
+        open_source(tmp_path / "x.npy", dtype="bfloat16", offset=64)
+    np.array([5, ord("{"), 7], "<i8").tofile(tmp_path / "x.bin")
+    assert load(open_source(tmp_path / "x.bin", dtype="<i8")).tolist() == [5, 123, 7]
+
+
+def test_members_that_are_left_out_are_named(tmp_path):
+    with h5py.File(tmp_path / "x.h5", "w") as file:
+        file["x"], file["text"], file["lost"] = sample((2,)), "words", h5py.ExternalLink("gone.h5", "x")
+    np.savez(tmp_path / "x.npz", x=sample((2,)), text=np.array(["a"]))
+    with zipfile.ZipFile(tmp_path / "x.npz", "a") as archive:
+        archive.writestr("lost", b"notes")
+    with h5py.File(tmp_path / "x.h5") as file:
+        for given in (tmp_path / "x.h5", file, tmp_path / "x.npz"):
+            with pytest.warns(UserWarning, match=r"Left out of .*: '(lost', 'text|text', 'lost)'"):
+                assert set(open_source(given)) == {"x"}
+            with pytest.raises(StorageError, match=r"link to 'x' in gone\.h5|not an \.npy"):
+                open_source(given, "lost")
+
+
+@pytest.mark.parametrize("name", ["a b é%20#?.npy", "a b.zarr"])
+def test_file_urls_are_unquoted(tmp_path, name):
+    url = (tmp_path / name).as_uri()
+    save(url, sample((3,)))
+    assert os.listdir(tmp_path) == [name]
+    for given in (url, url.replace("file://", "file://localhost"), f"{tmp_path.as_uri()}/a%20b*"):
+        assert_same(load(open_source(given)), sample((3,)))
+
+
 def test_safetensors(tmp_path):
     dtypes = ["?", "u1", "i1", "u2", "i2", "u4", "i4", "u8", "i8", "f2", "f4", "f8", "c8", "bfloat16"]
     dtypes += ["float8_e4m3fn", "float8_e5m2", "float8_e4m3fnuz", "float8_e5m2fnuz", "float8_e8m0fnu"]

@@ -4,6 +4,7 @@ import argparse
 import json
 import os
 import sys
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -131,11 +132,17 @@ def _is_spoiled(x: Any, dtype: np.dtype) -> Any:
     return jnp.any(is_changed)
 
 
+def _show_warning(message: Warning | str, *place: Any, **others: Any) -> None:
+    print(f"outsize: warning: {' '.join(str(message).split())}", file=sys.stderr)
+
+
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run a command, and return its exit status."""
     options = _parser().parse_args(arguments)
     try:
-        options.run(options)
+        with warnings.catch_warnings():
+            warnings.showwarning = _show_warning
+            options.run(options)
         sys.stdout.flush()
     except OutsizeError as error:
         message = " ".join(str(error).split()).replace("overwrite=True", "--overwrite")

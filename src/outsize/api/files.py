@@ -15,10 +15,11 @@ from outsize.disk.means import Options
 from outsize.disk.results import Destination
 from outsize.errors import StorageError
 from outsize.program.tracing import trace
-from outsize.storage import open_source
-from outsize.storage.boxes import is_numeric, native
+from outsize.storage import Source, is_reader, open_source
+from outsize.storage.boxes import count_bytes, is_numeric, native
 
 _ENOUGH_TO_COPY = 2**28
+_FOR_WRITING = 2**26
 
 
 def open(
@@ -36,8 +37,8 @@ def open(
     A container of several arrays gives a dict of them, and a file that `save` wrote gives its pytree.
 
     Args:
-        source: A path or a Zarr URL; a list of them or a glob, joined along axis 0; or an open
-            h5py, Zarr, tensorstore or xarray array.
+        source: A path or a Zarr URL; a list of them or a glob, to be joined; or any object with ``shape``,
+            ``dtype`` and slicing, such as an array of h5py, Zarr, TensorStore, xarray, Dask or netCDF4.
         key: The array, group or field to open.
         dtype: For raw binary, the type of the elements.
         shape: For raw binary, the shape.
@@ -67,7 +68,7 @@ def save(
 
     Args:
         path: Its suffix names the format: ``.npy``, ``.safetensors``, ``.zarr``, ``.h5`` or ``.hdf5``.
-        tree: Arrays of any kind. Each keeps its dtype, 64-bit ones too.
+        tree: Arrays of any kind, those of other libraries too. Each keeps its dtype, 64-bit ones too.
         chunks: The chunk shape, for Zarr and HDF5.
         overwrite: Whether an existing file may be replaced.
 
@@ -76,12 +77,11 @@ def save(
     >>> np.load("range.npy").tolist()
     [0, 1, 2]
     """
-    options = Options.within(min(settings.current().budget, _ENOUGH_TO_COPY) if chunks is None else None)
-    write(path, tree, lambda x: x, options, chunks=chunks, overwrite=overwrite)
+    write(path, tree, lambda x: x, None, chunks=chunks, overwrite=overwrite)
 
 
-def write(path: Any, tree: Any, convert: Callable[[Any], Any], options: Options, **file: Any) -> None:
-    """Save ``convert`` of each leaf."""
+def write(path: Any, tree: Any, convert: Callable[[Any], Any], options: Options | None, **file: Any) -> None:
+    """Save ``convert`` of each leaf. Without ``options``, take as much of the budget as a copy gains from."""
     tree = wrapped.unpadded(tree)
     named, structure = jax.tree.flatten_with_path(tree)
     leaves = [_as_array(leaf, jax.tree_util.keystr(name), path) for name, leaf in named]
@@ -91,9 +91,24 @@ def write(path: Any, tree: Any, convert: Callable[[Any], Any], options: Options,
     if not leaves:
         raise StorageError(f"There are no arrays to save to {path}. Give the path first, then the arrays.")
     types = [jax.ShapeDtypeStruct(leaf.shape, stored_dtype(leaf)) for leaf in leaves]
+    if options is None:
+        is_rechunked = file.get("chunks") is not None  # which takes fewer passes with more memory
+        options = Options.within(
+            None if is_rechunked else min(settings.current().budget, _useful_budget(leaves))
+        )
     with jax.enable_x64(True):
         program = trace(lambda arrays: [convert(array) for array in arrays], types)
         Executable(program.jaxpr)(leaves, [destination] * len(leaves), options)
+
+
+def _useful_budget(leaves: Sequence[Any]) -> int:
+    """Return enough memory to decode one chunk of a source while another is written, if that is much."""
+
+    def for_one_chunk(source: Source) -> int:
+        return source.layout.workspace + 2 * count_bytes(source.layout.chunks or (), source.dtype)
+
+    needs = (for_one_chunk(leaf._stored()) for leaf in leaves if isinstance(leaf, DiskArray))
+    return max(_ENOUGH_TO_COPY, _FOR_WRITING + 2 * max(needs, default=0))
 
 
 def stored_dtype(array: Any) -> Any:
@@ -104,6 +119,8 @@ def stored_dtype(array: Any) -> Any:
 
 
 def _as_array(leaf: Any, name: str, path: Any) -> Any:
+    if is_reader(leaf) or isinstance(leaf, np.ma.MaskedArray):
+        return DiskArray(open_source(leaf, decode=False))  # the values that its slices give
     array = leaf if isinstance(leaf, jax.Array | np.ndarray) else np.asarray(leaf)
     if not (isinstance(array.dtype, np.dtype) and is_numeric(array.dtype)):
         hint = "Convert it." if isinstance(array.dtype, np.dtype) else "Save jax.random.key_data of it."

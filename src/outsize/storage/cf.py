@@ -12,41 +12,68 @@ from outsize.storage import boxes
 from outsize.storage.base import Index, Source
 from outsize.storage.chunked import CELL, ChunkedSource
 
-ATTRIBUTES = ("scale_factor", "add_offset", "_FillValue", "missing_value", "_Unsigned")
+ATTRIBUTES = ("scale_factor", "add_offset", "_FillValue", "missing_value", "_Unsigned", "dtype")  # of values
+MEANING = ("units", "calendar", "bounds", "climatology", "coordinates")  # what joining files needs besides
 
 _STEP = 16 * 1024  # the elements unpacked at a time
 
 
 def decode(stored: Source, attributes: Mapping[str, Any]) -> Source:
     """The values that ``stored`` stands for, which may be itself."""
-    if stored.dtype.kind not in "iuf":
+    if stored.dtype.kind not in "iufc" or boxes.is_extension(stored.dtype):
         return stored
+    if stored.dtype.kind in "iu" and text(attributes.get("dtype")) == "bool":  # how xarray stores booleans
+        return _Decoded(stored, stored.dtype, np.dtype(bool), [], None, None)
     scale, offset = (_number(attributes, key, stored.name) for key in ("scale_factor", "add_offset"))
     packed = stored.dtype
     if packed.kind in "iu":
-        flag = next(iter(np.ravel(attributes.get("_Unsigned", ""))), "")
-        kind = {"true": "u", "false": "i"}.get(flag.decode("latin-1") if isinstance(flag, bytes) else flag)
+        kind = {"true": "u", "false": "i"}.get(text(attributes.get("_Unsigned")))
         packed = np.dtype(f"{kind or packed.kind}{packed.itemsize}")
 
     fills = []
     for key in ("missing_value", "_FillValue"):
         values = np.ravel(attributes.get(key, ()))
-        for value in values[~np.isnan(values)] if values.dtype.kind in "iuf" else ():
+        for value in values[~np.isnan(values)] if values.dtype.kind in "iufc" else ():
             if key == "_FillValue" and packed != stored.dtype:
                 value = value.astype(stored.dtype).view(packed)
             elif packed.kind == "f" and abs(float(value)) <= float(np.finfo(packed).max):
                 value = packed.type(value)  # a float64 attribute means the nearest value of the variable
+            elif packed.kind == "c":
+                value = packed.type(value)
             fills.append(value)
 
     if scale is not None or offset is not None:
         dtype = _unpacked_dtype(packed, scale, offset)
-    elif fills and packed.kind != "f":
+    elif fills and packed.kind in "iu":
         dtype = with_nan(packed)
     elif fills or packed != stored.dtype:
         dtype = packed
     else:
         return stored
     return _Decoded(stored, packed, dtype, fills, scale, offset)
+
+
+def text(attribute: Any) -> str:
+    """Return an attribute as text, which files hold as str or bytes, alone or in an array of one."""
+    if isinstance(attribute, np.ndarray) and attribute.size == 1:
+        attribute = attribute.item()
+    if isinstance(attribute, bytes):
+        attribute = attribute.decode(errors="replace")
+    return attribute.rstrip("\0") if isinstance(attribute, str) else ""
+
+
+def plain(attributes: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the attributes that the conventions give a meaning, with their text as str."""
+    return {
+        key: text(attributes[key]) or attributes[key] for key in ATTRIBUTES + MEANING if key in attributes
+    }
+
+
+def strings(values: np.ndarray) -> np.ndarray:
+    """Return an array of text as str. NetCDF may spell each string out along a last axis of characters."""
+    if values.dtype == "S1" and values.ndim > 1:
+        return np.array([text(row.tobytes()) for row in values], str)
+    return np.array([text(value) or str(value) for value in values.ravel()], str)
 
 
 def with_nan(integer: np.dtype) -> np.dtype:
@@ -68,7 +95,8 @@ def _unpacked_dtype(packed: np.dtype, scale: np.number | None, offset: np.number
         offset is None
         or (isinstance(offset, np.float32) and not (packed.kind in "iu" and packed.itemsize == 4))
     )
-    return np.dtype(np.float32 if single else np.float64)
+    real = np.dtype(np.float32 if single else np.float64)
+    return np.result_type(real, packed) if packed.kind == "c" else real
 
 
 class _Decoded(Source):
@@ -92,10 +120,11 @@ class _Decoded(Source):
 
     def _unpack(self, stored: np.ndarray, out: np.ndarray, name: str) -> None:
         stored = stored.view(self.packed.newbyteorder(stored.dtype.byteorder))
+        missing = complex(np.nan, np.nan) if self.dtype.kind == "c" else np.nan
         for _, place in boxes.tiles(out.shape, boxes.fit(out.shape, _STEP)):
             values = stored[place].astype(self.dtype)
             for fill in self.fills:
-                np.copyto(values, np.nan, where=stored[place] == fill)
+                np.copyto(values, missing, where=stored[place] == fill)
             if self.scale is not None:
                 values *= self.scale
             if self.offset is not None:
@@ -119,4 +148,5 @@ class _Decoded(Source):
         self.stored.check()
 
     def identity(self) -> Hashable:
-        return "decoded", self.stored.identity()
+        # Zarr v2 keeps attributes in a file of their own, which the stored array's identity does not cover.
+        return "decoded", self.stored.identity(), repr([self.dtype, self.fills, self.scale, self.offset])

@@ -26,8 +26,12 @@ MAX_MEMBERS = 1_000_000  # of one group, at all depths
 MAX_JSON = 100_000_000  # the limit of the safetensors format
 
 
-class NotNumeric(StorageError):
-    """An array that JAX has no dtype for. It does not stop the others in its file from opening."""
+class LeftOut(StorageError):
+    """An array that cannot be opened. The others in its file still open, with a warning."""
+
+
+class NotNumeric(LeftOut):
+    """An array that JAX has no dtype for."""
 
 
 @dataclass
@@ -46,12 +50,28 @@ class Options:
         return now
 
 
+@dataclass(frozen=True)
+class Labels:
+    """What a file says of an array besides its values. Files are joined by these."""
+
+    dims: tuple[str | None, ...] = ()  # the name of each axis, if it has one
+    shape: Shape = ()
+    attributes: Mapping[str, Any] = field(default_factory=dict)
+    unlimited: Collection[str | None] = ()  # the dimensions that may grow
+    load: Callable[[], np.ndarray] | None = None  # reads the values of an array of text or of dates
+
+    def length(self, dim: str | None) -> int | None:
+        return dict(zip(self.dims, self.shape)).get(dim)
+
+
 @dataclass
 class Contents:
     """How to open each array of a file. The key of a file's one nameless array is None."""
 
     arrays: Mapping[Any, Callable[[], Source]]
     metadata: dict[str, str] = field(default_factory=dict)
+    labels: Mapping[Any, Callable[[], Labels]] = field(default_factory=dict)
+    coordinates: Mapping[str, Callable[[], Source]] = field(default_factory=dict)  # of a nameless array
 
     def open(self, key: str | None) -> Source:
         array = self.arrays[key]()
@@ -66,6 +86,11 @@ class Spec:
     shape: Shape
     dtype: np.dtype
     chunks: Shape | None = None
+
+
+def refuse(error: StorageError) -> Source:
+    """Stand in `Contents.arrays` for a member that cannot be opened."""
+    raise error
 
 
 def describe(file: object, key: str | None) -> str:

@@ -36,7 +36,7 @@ def is_reader(value: object) -> bool:
         return False
     try:
         np.dtype(value.dtype)
-    except TypeError:  # as for a tensor of PyTorch
+    except (TypeError, ValueError):  # as for a tensor of PyTorch
         return False
     from jax import tree_util
 

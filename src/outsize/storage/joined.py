@@ -1,4 +1,6 @@
-"""Several files as one array, joined along axis 0."""
+"""Several files as one array."""
+
+import numpy as np
 
 from outsize.errors import StorageError
 from outsize.storage.base import Layout, Source
@@ -6,17 +8,24 @@ from outsize.storage.views import Concatenation
 
 
 class JoinedSource(Concatenation):
-    def __init__(self, parts: list[Source]) -> None:
+    """Arrays joined along an axis. They must have one dtype, unless ``dtype`` names one for them all."""
+
+    def __init__(self, parts: list[Source], axis: int = 0, dtype: np.dtype | None = None) -> None:
         first = parts[0]
         for part in parts:
-            if not part.shape or (part.shape[1:], part.dtype) != (first.shape[1:], first.dtype):
+            across = [p.shape[:axis] + p.shape[axis + 1 :] for p in (first, part)]
+            if (
+                len(part.shape) <= axis
+                or across[0] != across[1]
+                or (dtype is None and part.dtype != first.dtype)
+            ):
                 raise StorageError(
                     f"Cannot join {first.name} ({first.dtype}, shape {first.shape}) and {part.name} "
                     f"({part.dtype}, shape {part.shape}). "
-                    "They need an axis 0, and the same dtype and other axes."
+                    f"They need an axis {axis}, and the same dtype and other axes."
                 )
-        super().__init__(parts, 0, first.dtype)
+        super().__init__(parts, axis, first.dtype if dtype is None else dtype)
         self.name = f"{first.name} and {len(parts) - 1} more"
-        largest = max(parts, key=lambda part: part.shape[0]).layout
-        mappable = all(part.layout.mappable for part in parts)
+        largest = max(parts, key=lambda part: part.shape[axis]).layout
+        mappable = all(part.layout.mappable and part.dtype == self.dtype for part in parts)
         self.layout = Layout(largest.order, largest.chunks, self.layout.workspace, mappable)

@@ -14,14 +14,15 @@ from outsize.storage.base import Index, Layout, Loan, Sink, Source
 from outsize.storage.boxes import ALIGNMENT, WINDOW, WORKSPACE
 from outsize.storage.chunked import digest
 from outsize.storage.files import changed, reading
+from outsize.storage.private_maps import PrivateMap
 from outsize.storage.raw import MappedLoan
 
 
-def _shared_map(array: Any) -> np.memmap | None:
-    """The map of a file that ``array`` views, unless its pages may hold the only copy of a change."""
+def _map_behind(array: Any) -> np.memmap | None:
+    """Return the map of a file that ``array`` views, if there is one."""
     while isinstance(array, np.ndarray):
         if isinstance(array, np.memmap) and isinstance(array.base, mmap.mmap):
-            return array if array.mode != "c" and array.size else None
+            return array if array.size else None
         array = array.base
     return None
 
@@ -32,18 +33,25 @@ class MemorySource(Source):
     def __init__(self, array: np.ndarray, name: str) -> None:
         self.array, self.name = array, name
         self.shape, self.dtype = array.shape, boxes.native(array.dtype)
-        self._map = _shared_map(array)
+        self._map = _map_behind(array)
+        self._private: PrivateMap | None = None
+        if self._map is not None and self._map.mode == "c":  # dropping its pages would lose their changes
+            self._private = PrivateMap.of(self._map)
+            self._map = None
         if self._map is not None and self._map.filename:
             self.path = Path(self._map.filename)
         axes = range(array.ndim)
         order = axes if array.flags.c_contiguous else sorted(axes, key=lambda axis: -abs(array.strides[axis]))
-        self.layout = Layout(tuple(order), None, 0 if self._map is None else WORKSPACE, _lendable(array))
+        workspace = 0 if self._map is None and self._private is None else WORKSPACE
+        self.layout = Layout(tuple(order), None, workspace, self._private is None and _lendable(array))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return MemorySource, (np.asarray(self.array), self.name)
 
     def read(self, start: Index, out: np.ndarray) -> None:
         box = np.asarray(self.array)[boxes.slices(start, out.shape)]
+        if self._private is not None:
+            return self._private.copy(box, out, self.name)
         if self._map is None:
             return boxes.narrow(box, out, self.name)
         tile = [max(1, WINDOW // max(1, abs(stride))) for stride in box.strides]
@@ -54,7 +62,7 @@ class MemorySource(Source):
 
     def lend(self, start: Index, size: Index) -> Loan | None:
         box = np.asarray(self.array)[boxes.slices(start, size)]
-        if not (box.size and _lendable(box)):
+        if self._private is not None or not (box.size and _lendable(box)):
             return None
         box.flags.writeable = False
         return Loan(box) if self._map is None else self._borrow(box)
@@ -62,7 +70,7 @@ class MemorySource(Source):
     def take(self, rows: np.ndarray, start: Index, out: np.ndarray) -> None:
         if out.size == 0:
             return
-        if self._map is not None:
+        if self._map is not None or self._private is not None:
             grid = boxes.fit(self.shape, WINDOW // 2 // self.dtype.itemsize)
             return boxes.take_by_cells(self, rows, start, out, grid)
         band = np.asarray(self.array)[(slice(None), *boxes.slices(start, out.shape[1:]))]

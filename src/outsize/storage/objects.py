@@ -7,33 +7,58 @@ from typing import Any
 import numpy as np
 
 from outsize.errors import StorageError
+from outsize.storage import cf
 from outsize.storage.base import Source
 from outsize.storage.chunked import IndexedSource
-from outsize.storage.contents import Contents, Options, describe, parsing, require_numeric
+from outsize.storage.contents import Contents, Labels, Options, describe, parsing, require_numeric
 from outsize.storage.files import File, resolve
 from outsize.storage.foreign import is_instance, is_reader
 from outsize.storage.formats.hdf5 import reader as hdf5
 from outsize.storage.formats.zarr import reader as zarr
+from outsize.storage.formats.zarr.attributes import cf_attributes
 from outsize.storage.formats.zarr.stores import Folder
 from outsize.storage.memory import MemorySource
 from outsize.storage.readers import ReaderSource, open_reader
 
 
 def read_contents(value: Any, options: Options) -> Contents:
-    members: dict[Any, Any]
     if is_instance(value, "h5py", "HLObject") and not value:
         raise StorageError("The h5py object is closed. Keep its file open, or give the file's path.")
+    members: dict[Any, Any] = {None: value}
+    broken = {}
     if is_instance(value, "h5py", "Group"):
-        members = {key: value[path] for key, path in hdf5.list_datasets(value, value.file.filename)}
+        paths = dict(hdf5.list_datasets(value, value.file.filename))
+        members = {key: node for key, path in paths.items() if (node := value.get(path)) is not None}
+        for key in paths.keys() - members.keys():
+            broken[key] = functools.partial(
+                hdf5.follow_link, value, paths[key], describe(value.file.filename, key)
+            )
     elif is_instance(value, "zarr", "Group"):
         members = {
             key: node for key, node in value.members(max_depth=None) if is_instance(node, "zarr", "Array")
         }
     elif is_instance(value, "xarray", "Dataset"):
         members = {str(key): value[key] for key in value.variables}
-    else:
-        members = {None: value}
-    return Contents({key: functools.partial(_open_array, node, options) for key, node in members.items()})
+    indexes = {}
+    if is_instance(value, "xarray", "DataArray"):
+        indexes = {str(dim): value[dim] for dim in value.dims if dim in value.coords}
+    return Contents(
+        {key: functools.partial(_open_array, node, options) for key, node in members.items()} | broken,
+        labels={key: functools.partial(_label, node) for key, node in (members | indexes).items()},
+        coordinates={key: functools.partial(_open_array, node, options) for key, node in indexes.items()},
+    )
+
+
+def _label(value: Any) -> Labels:
+    if is_instance(value, "h5py", "Dataset"):
+        return hdf5.labels_of(value, lambda: cf.strings(np.asarray(value[()])))
+    if is_instance(value, "zarr", "Array"):
+        return zarr.labels_of(value.metadata.to_dict(), dict(value.attrs), lambda: np.asarray(value[...]))
+    if is_instance(value, "xarray", "DataArray"):
+        load = None if value.dtype.kind in "biufc" else value.to_numpy
+        meaning = {key: value.attrs[key] for key in cf.MEANING if key in value.attrs}
+        return Labels(tuple(map(str, value.dims)), value.shape, meaning, load=load)
+    return Labels()
 
 
 def _open_array(value: Any, options: Options) -> Source:
@@ -49,7 +74,9 @@ def _open_array(value: Any, options: Options) -> Source:
         return IndexedSource(array, value.dtype.numpy_dtype, chunks, "The TensorStore", None)
     if is_instance(value, "xarray", "DataArray") or is_instance(value, "xarray", "Variable"):
         return _from_xarray(value, options)
-    if isinstance(value, np.ndarray) and not isinstance(value, np.ma.MaskedArray):
+    if isinstance(value, np.ma.MaskedArray):
+        return ReaderSource(value, value.dtype, None, "The masked array", is_thread_safe=True)
+    if isinstance(value, np.ndarray):
         require_numeric(value.dtype, "The NumPy array")
         return MemorySource(value, "The NumPy array")
     if is_reader(value):
@@ -87,7 +114,10 @@ def _from_zarr(array: Any, options: Options) -> Source:
             return contents.arrays[None]()
         raise StorageError(f"{array.store_path} is no longer an array. Open it again.")
     _refuse_missing_chunks(options)
-    return IndexedSource(array, array.dtype, array.chunks, str(array.store_path), None)
+    stored = IndexedSource(array, array.dtype, array.chunks, str(array.store_path), None)
+    return (
+        cf.decode(stored, cf_attributes(array.metadata.to_dict(), array.attrs)) if options.decode else stored
+    )
 
 
 def _from_xarray(array: Any, options: Options) -> Source:
@@ -98,7 +128,8 @@ def _from_xarray(array: Any, options: Options) -> Source:
     name = describe(origin or f"The {type(array).__name__}", getattr(array, "name", None))
     dtype = array.dtype if isinstance(array.dtype, np.dtype) else np.dtype(object)
     require_numeric(dtype, name)
-    if type(held := getattr(variable, "_data", None)) in (np.ndarray, np.memmap):  # `data` would load it
+    held: Any = getattr(variable, "_data", None)  # `data` would load it
+    if type(held) in (np.ndarray, np.memmap):
         return MemorySource(held, name)
     file = File.snapshot(resolve(origin)) if isinstance(origin, str) and os.path.isfile(origin) else None
     chunks = array.chunks

@@ -5,19 +5,23 @@ import functools
 import glob
 import os
 import re
+import warnings
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from outsize.errors import StorageError
-from outsize.storage import formats, trees
+from outsize.storage import boxes, formats, trees
 from outsize.storage.base import Source
-from outsize.storage.contents import Contents, NotNumeric, Options
+from outsize.storage.contents import Contents, LeftOut, Options, is_count
 from outsize.storage.files import File, reading, resolve
 from outsize.storage.formats import npy
 from outsize.storage.formats.zarr import DOCUMENTS
-from outsize.storage.urls import is_remote, is_url, without_query
+from outsize.storage.urls import is_remote, is_url, local_name, without_query
 
 _LISTED_KEYS = 30
+_LISTED_CAUSES = 3
 
 
 def open_source(
@@ -45,12 +49,51 @@ def open_source(
     options = Options(key, decode, missing_chunks)
     parts = _expand(source)
     names = [_name(part) for part in parts]
-    if dtype is None:
-        tables = [_read_contents(part, options) for part in parts]
-    else:
+    if dtype is not None:
         files = [_regular_file(resolve(_local(part))) for part in parts]
-        tables = [npy.read_headerless(file, dtype, shape, offset) for file in files]
-    return _select(tables[0] if len(tables) == 1 else _join(tables, names), key, names[0])
+        if not any(_has_header(file, offset) for file in files):
+            tables = [npy.read_headerless(file, dtype, shape, offset) for file in files]
+            return _select(tables[0] if len(tables) == 1 else _join(tables, names), key, names[0])
+    tables = [_read_contents(part, options) for part in parts]
+    if len(tables) == 1:
+        contents = tables[0]
+    elif _names_dimensions(tables[0], key):
+        contents = _join_by_name(parts, tables, options, may_sort=not isinstance(source, list | tuple))
+    else:
+        contents = _join(tables, names)
+    opened = _select(contents, key, names[0])
+    if dtype is not None:
+        _require_as_described(opened, dtype, shape, names[0])
+    return opened
+
+
+def _has_header(file: File, offset: Any) -> bool:
+    """Return True if ``offset`` is at the start of a header that we know. Inside one, it is an error."""
+    reader = formats.reader(file)
+    if reader is npy and is_count(offset) and 0 < offset < (first := npy.header_length(file.read(0, 12))):
+        raise StorageError(
+            f"offset={offset} is inside the .npy header of {file.path}, whose values start at {first}. "
+            "Leave out dtype, shape and offset."
+        )
+    if reader is None or offset != 0:
+        return False
+    if reader.__name__.endswith("safetensors"):  # it has no signature, so raw numbers may look like its start
+        try:
+            reader.read_contents(file, Options())
+        except StorageError:
+            return False
+    return True
+
+
+def _require_as_described(opened: Any, dtype: Any, shape: Any, name: str) -> None:
+    wanted = boxes.native(npy.parse_dtype(dtype))
+    lengths = None if shape is None else tuple(shape) if np.iterable(shape) else (shape,)
+    if not (isinstance(opened, Source) and opened.dtype == wanted and lengths in (None, opened.shape)):
+        holds = f"{opened.dtype} of shape {opened.shape}" if isinstance(opened, Source) else "several arrays"
+        raise StorageError(
+            f"{name} is not raw binary: its header says that it holds {holds}. Leave out dtype and shape, "
+            "and convert the array with astype or reshape."
+        )
 
 
 def open_arrays(path: str | Path) -> dict[Any, Source]:
@@ -79,7 +122,7 @@ def _local(source: Any) -> Path:
     """The path as it was given, with its links."""
     if is_remote(source) or not _is_path(source):
         raise StorageError(f"{_name(source)} is not a local file, as raw binary must be. Leave out dtype.")
-    return Path(os.fsdecode(source).removeprefix("file://"))
+    return Path(local_name(os.fsdecode(source)))
 
 
 def _expand(source: Any) -> list[Any]:
@@ -88,9 +131,9 @@ def _expand(source: Any) -> list[Any]:
         if not source:
             raise StorageError("The list of files is empty. Give at least one.")
         return [part for entry in source for part in _expand(entry)]
-    if not _is_path(source) or is_url(source):
+    if not _is_path(source) or is_remote(source):
         return [source]
-    pattern = os.path.expanduser(os.fsdecode(source))
+    pattern = os.path.expanduser(local_name(os.fsdecode(source)))
     if os.path.lexists(pattern) or not set(pattern) & set("*?["):
         return [source]
     if matches := glob.glob(pattern, recursive=True):
@@ -176,6 +219,28 @@ def _join(tables: list[Contents], names: list[str]) -> Contents:
     return Contents({key: functools.partial(join, key) for key in keys}, _shared_metadata(tables))
 
 
+def _names_dimensions(contents: Contents, key: str | None) -> bool:
+    """Return True if the wanted array, or any in a container, names an axis. A scalar may be among such."""
+    if key in contents.labels and key is not None:
+        labels = contents.labels[key]()
+        return any(labels.dims) or not labels.shape
+    return any(any(label().dims) for label in contents.labels.values())
+
+
+def _join_by_name(parts: list[Any], tables: list[Contents], options: Options, *, may_sort: bool) -> Contents:
+    from outsize.storage.dimensions import Member, NamedJoin
+
+    names, whole = list(map(_name, parts)), tables
+    if options.key is not None or not options.decode:  # the coordinates are needed too, and their meaning
+        everything = Options(missing_chunks=options.missing_chunks)
+        whole = [_read_contents(part, everything) for part in parts]
+    if not all(_names_dimensions(table, None) for table in whole):
+        return _join(tables, names)
+    join = NamedJoin(list(map(Member, whole, names)), tables, may_sort=may_sort, decode=options.decode)
+    keys = dict.fromkeys(key for table in tables for key in table.arrays)
+    return Contents({key: functools.partial(join.open, key) for key in keys}, _shared_metadata(tables))
+
+
 def _shared_metadata(tables: list[Contents]) -> dict[str, str]:
     return {
         key: text
@@ -191,19 +256,30 @@ def _select(contents: Contents, key: str | None, name: str) -> Any:
     members = [member for member in contents.arrays if member is not None and member.startswith(prefix)]
     if key is not None and not members:
         raise _unknown_key(contents, key, name)
-    arrays, refusal = {}, None
+    arrays, refusals = {}, {}
     for member in members:
         try:
             arrays[member.removeprefix(prefix)] = contents.open(member)
-        except NotNumeric as error:
-            refusal = error
-    if refusal and not arrays:
-        raise refusal
+        except LeftOut as error:
+            refusals[member] = error
+    if refusals:
+        _report(refusals, name, is_all=not arrays)
     structure = contents.metadata.get(trees.STRUCTURE) if key is None else None
     # The names differ if another program has added or removed arrays.
     if structure and set(trees.leaf_names(structure, name)) == set(arrays):
         return trees.unflatten(structure, arrays.__getitem__, name)
     return arrays
+
+
+def _report(refusals: dict[str, LeftOut], name: str, *, is_all: bool) -> None:
+    errors = list(refusals.values())
+    if is_all:
+        raise errors[-1]
+    keys = ", ".join(map(repr, list(refusals)[:_LISTED_KEYS]))
+    more = f" and {len(refusals) - _LISTED_KEYS} more" if len(refusals) > _LISTED_KEYS else ""
+    causes = " ".join(map(str, errors[:_LISTED_CAUSES]))
+    # The level is that of whoever called `oz.open`.
+    warnings.warn(f"Left out of {name}: {keys}{more}. {causes}", stacklevel=5)
 
 
 def _unknown_key(contents: Contents, key: str | None, name: str) -> StorageError:

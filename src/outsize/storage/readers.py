@@ -88,7 +88,8 @@ class ReaderSource(IndexedSource):
                 f"{name} has the shape {shape}, which is not all known. For Dask, call compute_chunk_sizes()."
             )
         lengths = _chunk_lengths(chunks, shape)
-        super().__init__(reader, np.dtype(dtype), lengths and [max(1, *axis) for axis in lengths], name, file)
+        longest = [max(1, *axis) for axis in lengths] if lengths else None
+        super().__init__(reader, np.dtype(dtype), longest, name, file)
         self.is_thread_safe = is_thread_safe
         # Where uneven chunks meet. A slice across them would have several decoded at once.
         self.edges = [

@@ -1,5 +1,6 @@
 """NetCDF-3. SciPy reads the header, and the values are read as raw data."""
 
+import dataclasses
 import functools
 from typing import Any
 
@@ -8,10 +9,10 @@ import numpy as np
 from outsize.errors import StorageError
 from outsize.storage import boxes, cf
 from outsize.storage.base import Source
-from outsize.storage.contents import Contents, Options, describe, optional, parsing
+from outsize.storage.contents import Contents, Labels, Options, describe, optional, parsing
 from outsize.storage.files import File
 from outsize.storage.formats import npy
-from outsize.storage.raw import Placement
+from outsize.storage.raw import Placement, RawSource
 
 
 def read_contents(file: File, options: Options) -> Contents:
@@ -19,20 +20,36 @@ def read_contents(file: File, options: Options) -> Contents:
         raise StorageError(f"{file.path} is CDF-5, which SciPy cannot read. Convert it with: nccopy -k nc4")
     with parsing(file.path), open(file.path, "rb") as stream, _parser()(stream, mmap=True) as dataset:
         # Nothing may refer to the map when the dataset closes.
-        headers = {key: _locate(variable) for key, variable in dataset.variables.items()}
+        headers = {_utf8(key): _locate(variable) for key, variable in dataset.variables.items()}
 
     def open_variable(key: str) -> Source:
-        placement, attributes = headers[key]
+        placement, labels = headers[key]
         stored = npy.open_array(file, placement, describe(file.path, key))
-        return cf.decode(stored, attributes) if options.decode else stored
+        return cf.decode(stored, labels.attributes) if options.decode else stored
 
-    # SciPy reads names as Latin-1, and the format has them in UTF-8.
+    def label(key: str) -> Labels:
+        placement, labels = headers[key]
+        if placement.dtype.kind != "S":
+            return labels
+        return dataclasses.replace(labels, load=functools.partial(_read_text, file, placement))
+
     return Contents(
-        {
-            key.encode("latin-1").decode(errors="replace"): functools.partial(open_variable, key)
-            for key in headers
-        }
+        {key: functools.partial(open_variable, key) for key in headers},
+        labels={key: functools.partial(label, key) for key in headers},
     )
+
+
+def _utf8(name: str) -> str:
+    """SciPy reads names as Latin-1, and the format has them in UTF-8."""
+    return name.encode("latin-1").decode(errors="replace")
+
+
+def _read_text(file: File, placement: Placement) -> np.ndarray:
+    codes = np.empty(placement.shape, np.uint8)
+    RawSource(file, dataclasses.replace(placement, dtype=codes.dtype), str(file.path)).read(
+        [0] * codes.ndim, codes
+    )
+    return cf.strings(codes.view("S1"))
 
 
 @functools.cache
@@ -42,18 +59,19 @@ def _parser() -> Any:
     class Parser(netcdf_file):
         def _read_att_array(self) -> dict[str, Any]:
             # SciPy sets each on its own objects, where one named "data" would pass for the values.
-            return {key: value for key, value in super()._read_att_array().items() if key in cf.ATTRIBUTES}
+            return cf.plain(super()._read_att_array())
 
     return Parser
 
 
-def _locate(variable: Any) -> tuple[Placement, dict[str, Any]]:
+def _locate(variable: Any) -> tuple[Placement, Labels]:
     """Where a variable lies, from where SciPy's view of it lies in the map of the whole file."""
     view = whole = variable.data
     while isinstance(whole.base, np.ndarray):
         whole = whole.base
-    attributes = {key: getattr(variable, key) for key in cf.ATTRIBUTES if hasattr(variable, key)}
+    dims = tuple(map(_utf8, variable.dimensions))
+    labels = Labels(dims, view.shape, cf.plain(vars(variable)), dims[:1] if variable.isrec else ())
     if view.size == 0:
-        return Placement.dense(0, view.shape, view.dtype), attributes
+        return Placement.dense(0, view.shape, view.dtype), labels
     strides = (*view.strides[:1], *boxes.c_strides(view.shape[1:], view.itemsize))
-    return Placement(view.ctypes.data - whole.ctypes.data, view.shape, view.dtype, strides), attributes
+    return Placement(view.ctypes.data - whole.ctypes.data, view.shape, view.dtype, strides), labels

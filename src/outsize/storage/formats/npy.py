@@ -33,6 +33,12 @@ from outsize.storage.raw import Placement, RawSink, RawSource
 MAX_HEADER = 256 * 1024
 
 
+def header_length(lead: bytes) -> int:
+    """Return where the values start, from the first 12 bytes of a file."""
+    first = 10 if lead[6:7] == b"\1" else 12
+    return first + int.from_bytes(lead[8:first], "little")
+
+
 def parse_header(read: Callable[[int, int], bytes], name: str) -> Placement:
     """Where the array lies, given a function from an offset and a length to bytes."""
     lead = read(0, 12)
@@ -41,7 +47,7 @@ def parse_header(read: Callable[[int, int], bytes], name: str) -> Placement:
     if lead[6:8] not in (b"\1\0", b"\2\0", b"\3\0"):
         raise StorageError(f"{name} is in .npy version {lead[6]}.{lead[7]}. Save it in version 1, 2 or 3.")
     first = 10 if lead[6] == 1 else 12
-    length = int.from_bytes(lead[8:first], "little")
+    length = header_length(lead) - first
     if length > MAX_HEADER:
         raise damaged(name, f"it claims a header of {length} bytes, and the limit is {MAX_HEADER}")
     text = read(first, length)
@@ -100,12 +106,16 @@ def read_contents(file: File, options: Options) -> Contents:
     return _contents(file, parse_header(file.read, str(file.path)))
 
 
-def read_headerless(file: File, dtype: Any, shape: Any, offset: int) -> Contents:
-    """Raw binary: the data of an .npy file in C order, with the header's facts given by the user."""
+def parse_dtype(dtype: Any) -> np.dtype:
     try:
-        dtype = np.dtype(dtype)
+        return np.dtype(dtype)
     except (TypeError, ValueError) as error:
         raise StorageError(f"dtype={dtype!r} is not a dtype. Give one such as 'float32' or '>i2'.") from error
+
+
+def read_headerless(file: File, dtype: Any, shape: Any, offset: int) -> Contents:
+    """Raw binary: the data of an .npy file in C order, with the header's facts given by the user."""
+    dtype = parse_dtype(dtype)
     if dtype.names is None:
         require_numeric(dtype, str(file.path))
     if not is_count(offset) or offset > file.size:

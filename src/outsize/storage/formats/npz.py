@@ -13,7 +13,16 @@ from typing import Any
 from outsize.errors import StorageError
 from outsize.storage.base import Source
 from outsize.storage.chunked import CELL, StreamSource
-from outsize.storage.contents import Contents, NotNumeric, Options, damaged, describe, parsing
+from outsize.storage.contents import (
+    Contents,
+    LeftOut,
+    NotNumeric,
+    Options,
+    damaged,
+    describe,
+    parsing,
+    refuse,
+)
 from outsize.storage.files import File
 from outsize.storage.formats import ZIP_MEMBER, npy
 from outsize.storage.raw import Placement
@@ -103,6 +112,7 @@ def read_contents(file: File, options: Options) -> Contents:
         members = {
             m.filename.removesuffix(".npy"): m for m in archive.infolist() if m.filename.endswith(".npy")
         }
+        others = [name for name in archive.namelist() if not name.endswith((".npy", "/"))]
         if archive.infolist() and not members:
             raise StorageError(
                 f"{file.path} is a zip archive without .npy files. Unpack it, or if it is a PyTorch "
@@ -115,12 +125,11 @@ def read_contents(file: File, options: Options) -> Contents:
         try:
             arrays.update(_list_member(file, key, member))
         except NotNumeric as error:
-            arrays[key] = functools.partial(_refuse, error)
+            arrays[key] = functools.partial(refuse, error)
+    for key in others:
+        refusal = LeftOut(f"{describe(file.path, key)} is not an .npy file. Read it with zipfile.")
+        arrays.setdefault(key, functools.partial(refuse, refusal))
     return Contents(arrays)
-
-
-def _refuse(error: Exception) -> Source:
-    raise error
 
 
 def _list_member(file: File, key: str, member: zipfile.ZipInfo) -> dict[Any, Any]:

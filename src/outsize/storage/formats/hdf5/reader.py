@@ -3,8 +3,9 @@
 import contextlib
 import dataclasses
 import functools
+import posixpath
 import zlib
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,8 @@ from outsize.storage.contents import (
     MAX_DEPTH,
     MAX_MEMBERS,
     Contents,
+    Labels,
+    LeftOut,
     NotNumeric,
     Options,
     damaged,
@@ -26,7 +29,8 @@ from outsize.storage.contents import (
     text_items,
 )
 from outsize.storage.files import File, resolve
-from outsize.storage.formats.hdf5.backing import backing_files
+from outsize.storage.formats.hdf5 import virtual
+from outsize.storage.formats.hdf5.backing import backing_files, descriptors_for, source_dataset
 from outsize.storage.formats.hdf5.library import OPEN_FILE, load_h5py, opened
 from outsize.storage.raw import Placement, RawSource
 
@@ -46,12 +50,56 @@ def read_contents(file: File, options: Options) -> Contents:
 
     def open_member(key: str) -> Source:
         with opened(file, describe(file.path, key)) as root:
-            dataset = root[paths[key]]
+            dataset = follow_link(root, paths[key], describe(file.path, key))
             linked = dataset.file != root
             holder = File.snapshot(resolve(dataset.file.filename)) if linked else file
             return open_dataset(holder, dataset, describe(file.path, key), options)
 
-    return Contents({key: functools.partial(open_member, key) for key in paths}, metadata)
+    def load(key: str) -> np.ndarray:
+        with opened(file, describe(file.path, key)) as root:
+            return cf.strings(np.asarray(root[paths[key]][()]))
+
+    def label(key: str) -> Labels:
+        with opened(file, describe(file.path, key)) as root:
+            return labels_of(root.get(paths[key]), functools.partial(load, key))
+
+    return Contents(
+        {key: functools.partial(open_member, key) for key in paths},
+        metadata,
+        {key: functools.partial(label, key) for key in paths},
+    )
+
+
+def follow_link(group: Any, path: str, name: str) -> Any:
+    if (node := group.get(path)) is None:
+        link = group.get(path, getlink=True)
+        place = f" in {link.filename}" if hasattr(link, "filename") else ""
+        raise LeftOut(f"{name} is a link to {link.path!r}{place}, which cannot be opened. Restore it.")
+    return node
+
+
+def labels_of(dataset: Any, load_text: Callable[[], np.ndarray]) -> Labels:
+    """Read the names of a dataset's axes from its dimension scales, which NetCDF-4 is built on."""
+    if dataset is None or dataset.shape is None:
+        return Labels()
+    dims: list[str | None] = []
+    for axis, dim in enumerate(dataset.dims):
+        scale = dataset if axis == 0 and dataset.is_scale else None
+        with contextlib.suppress(
+            RuntimeError, OSError, KeyError
+        ):  # a reference that was copied from elsewhere
+            scale = dim[0] if scale is None and len(dim) else scale
+        dims.append(posixpath.basename(scale.name or "") if scale is not None else dim.label or None)
+    unlimited = [dim for dim, most in zip(dims, dataset.maxshape) if most is None]
+    is_text = dataset.id.get_type().get_class() == load_h5py().h5t.STRING
+    return Labels(
+        tuple(dims), dataset.shape, _cf_attributes(dataset), unlimited, load_text if is_text else None
+    )
+
+
+def _cf_attributes(dataset: Any) -> dict[str, Any]:
+    present = (key for key in cf.ATTRIBUTES + cf.MEANING if key in dataset.attrs)
+    return cf.plain({key: _attribute(dataset, key) for key in present})
 
 
 def _attribute(node: Any, name: str) -> Any:
@@ -65,7 +113,7 @@ def _is_dimension(dataset: Any) -> bool:
 
 
 def list_datasets(root: Any, name: object) -> Iterator[tuple[str, str]]:
-    """The key and the path of each dataset under a group. Links are followed, but not in circles."""
+    """List the key and the path of each dataset, and each broken link, under a group, but not in circles."""
     h5py, count = load_h5py(), 0
     pending: list[tuple[str, tuple[Any, ...]]] = [("", (root,))]
     while pending:
@@ -76,23 +124,38 @@ def list_datasets(root: Any, name: object) -> Iterator[tuple[str, str]]:
                 raise damaged(name, f"it has over {MAX_MEMBERS} members or {MAX_DEPTH} levels of groups")
             hard = isinstance(lineage[-1].get(member, getlink=True), h5py.HardLink)
             node = lineage[-1][member] if hard else lineage[-1].get(member)  # other links may dangle
-            if isinstance(node, h5py.Dataset) and not _is_dimension(node):
+            if node is None or (isinstance(node, h5py.Dataset) and not _is_dimension(node)):
                 yield prefix + member.removeprefix(_RENAMED), prefix + member
             elif isinstance(node, h5py.Group) and node not in lineage:
                 pending.append((f"{prefix}{member}/", (*lineage, node)))
 
 
 def open_dataset(file: File, dataset: Any, name: str, options: Options) -> Source:
+    return decode(_open_stored(file, dataset, name, {}), dataset, options)
+
+
+def _open_stored(file: File, dataset: Any, name: str, parts: dict[Hashable, Source | None]) -> Source:
+    """Open a dataset's stored numbers. ``parts`` has virtual datasets' sources, or None while they open."""
+
+    def open_part(file_name: str, key: str) -> Source:
+        entry = resolve(file.path), file_name, key
+        if entry not in parts:
+            parts[entry] = None
+            with source_dataset(file_name, key, file.path, name) as (holder, source):
+                parts[entry] = _open_stored(holder, source, describe(holder.path, key), parts)
+        if (part := parts[entry]) is None:
+            raise damaged(name, "it is a virtual dataset that takes its values from itself")
+        return part
+
     dtype = numeric_dtype(dataset, name)
+    if dataset.is_virtual and (followed := virtual.follow(file, dataset, dtype, name, open_part)):
+        return followed
     # A type with unusual padding or precision shows in NumPy as the nearest usual one.
     plain = dataset.id.get_type() == load_h5py().h5t.py_create(dataset.dtype, logical=True)
     offset = dataset.id.get_offset()
-    stored: Source
     if plain and offset is not None and 0 < dataset.id.get_storage_size() == dataset.nbytes:
-        stored = RawSource(file, Placement.dense(offset, dataset.shape, dtype), name)
-    else:
-        stored = _Dataset(file, dataset, dtype, name, plain)
-    return decode(stored, dataset, options)
+        return RawSource(file, Placement.dense(offset, dataset.shape, dtype), name)
+    return _Dataset(file, dataset, dtype, name, plain)
 
 
 def numeric_dtype(dataset: Any, name: str) -> np.dtype:
@@ -109,7 +172,7 @@ def numeric_dtype(dataset: Any, name: str) -> np.dtype:
 def decode(stored: Source, dataset: Any, options: Options) -> Source:
     if not options.decode:
         return stored
-    return cf.decode(stored, {key: dataset.attrs[key] for key in cf.ATTRIBUTES if key in dataset.attrs})
+    return cf.decode(stored, _cf_attributes(dataset))
 
 
 class _Dataset(ChunkedSource):
@@ -125,16 +188,20 @@ class _Dataset(ChunkedSource):
             and boxes.count_bytes(self.chunks, dtype) >= _SMALL_CHUNK
         )
         cells = 2 * boxes.count_bytes(self.cell, dtype) if self.inflates else self.layout.workspace
-        self.layout = dataclasses.replace(self.layout, workspace=cells + OPEN_FILE)
         self.others = backing_files(dataset, file.path, name)
+        open_files = 1 + len(self.others) if dataset.is_virtual else 1
+        self.layout = dataclasses.replace(self.layout, workspace=cells + open_files * OPEN_FILE)
 
     @contextlib.contextmanager
     def decoding(self) -> Iterator[Decoder]:
-        with opened(self.file, self.name) as root:
+        with contextlib.ExitStack() as held, opened(self.file, self.name) as root:
             for code in self.filters:
                 if not load_h5py().h5z.filter_avail(code):
                     optional("hdf5plugin", f"{self.name}, with its HDF5 filter {code},")
-            yield functools.partial(self._decode, root[self.inner_path])
+            dataset = root[self.inner_path]
+            if dataset.is_virtual:
+                held.enter_context(descriptors_for(len(self.others), self.name))
+            yield functools.partial(self._decode, dataset)
         for other in self.others:
             other.check()
 

@@ -1,18 +1,19 @@
 """Reading Zarr: with TensorStore, and with zarr-python where that lacks a codec or a filter."""
 
 import contextlib
+import dataclasses
 import functools
 import importlib.util
 import itertools
 import json
 from collections import deque
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
 import numpy as np
 
 from outsize.errors import StorageError
-from outsize.storage import boxes, trees
+from outsize.storage import boxes, cf, trees
 from outsize.storage.base import Index, Source
 from outsize.storage.boxes import Shape
 from outsize.storage.chunked import CELL, ChunkedSource, Decoder
@@ -20,6 +21,7 @@ from outsize.storage.contents import (
     MAX_DEPTH,
     MAX_MEMBERS,
     Contents,
+    Labels,
     NotNumeric,
     Options,
     checked_shape,
@@ -32,6 +34,7 @@ from outsize.storage.contents import (
 )
 from outsize.storage.files import changed
 from outsize.storage.formats.zarr import DOCUMENTS, stores
+from outsize.storage.formats.zarr.attributes import cf_attributes, dimension_names
 from outsize.storage.formats.zarr.stores import Folder, Remote, Store, brief, chunk_key, join
 
 _CHECKED_CHUNKS = 256  # by `check`; each read looks at its own
@@ -70,12 +73,72 @@ def read_contents(store: Store, options: Options) -> Contents | None:
     if root is None:
         return None
     metadata = text_items(root.attributes())
-    if root.is_array:
-        return Contents({None: functools.partial(_open_array, root, options)}, metadata)
     key = options.key
-    wanted = _find(store.child(key)) if key and _stays_inside(key) else None
-    members = [(key, wanted)] if wanted and wanted.is_array else _list_arrays(root, metadata)
-    return Contents({key: functools.partial(_open_array, node, options) for key, node in members}, metadata)
+    nodes: dict[Any, _Node]
+    if root.is_array:
+        nodes, beside = {None: root}, _coordinates_beside(root)
+    else:
+        wanted = _find(store.child(key)) if key and _stays_inside(key) else None
+        nodes = dict([(key, wanted)] if wanted and wanted.is_array else _list_arrays(root, metadata))
+        beside = {}
+    return Contents(
+        {key: functools.partial(_open_array, node, options) for key, node in nodes.items()},
+        metadata,
+        {key: functools.partial(_label, node) for key, node in (nodes | beside).items()},
+        {key: functools.partial(_open_array, node, options) for key, node in beside.items()},
+    )
+
+
+def _coordinates_beside(array: _Node) -> dict[str, _Node]:
+    """Find the coordinates of an array that was named by its folder, as in ``2020.zarr/t``."""
+    if not isinstance(array.store, Folder):
+        return {}
+    group = Folder(array.store.path.parent)
+    with parsing(array.store):
+        dims = dimension_names(array.metadata, array.attributes()) or ()
+    if not dims or not (parent := _find(group)) or parent.is_array:
+        return {}
+    nodes = {dim: _find(group.child(dim)) for dim in dims if dim and _stays_inside(dim)}
+    return {dim: node for dim, node in nodes.items() if node and node.is_array}
+
+
+def _label(node: _Node) -> Labels:
+    with parsing(node.store):
+        return labels_of(node.metadata, node.attributes(), functools.partial(_load_whole, node))
+
+
+def labels_of(metadata: dict[str, Any], attributes: dict[str, Any], load: Callable[[], np.ndarray]) -> Labels:
+    shape = tuple(metadata["shape"])
+    dims = dimension_names(metadata, attributes) or (None,) * len(shape)
+    labels = Labels(dims, shape, cf.plain(cf_attributes(metadata, attributes)))
+    try:
+        _numeric_dtype(metadata.get("dtype") or metadata["data_type"], "")
+    except NotNumeric:
+        return labels if _has_pickles(metadata) else dataclasses.replace(labels, load=load)
+    return labels
+
+
+def _load_whole(node: _Node) -> np.ndarray:
+    """Read a coordinate of text or dates, which TensorStore cannot."""
+    with parsing(node.store):
+        array = _with_zarr_python(node, {})
+        counts = [-(-n // chunk) for n, chunk in zip(array.shape, array.shards or array.chunks)]
+        keys = [chunk_key(node.metadata, index) for index in _indices(list(map(range, counts)))]
+        values = np.asarray(_with_zarr_python(node, {key: node.store.get(key) for key in keys})[...])
+    return values if values.dtype.kind in "mM" else cf.strings(values)
+
+
+def _with_zarr_python(node: _Node, chunks: dict[str, bytes | None]) -> Any:
+    """Return the array with just these chunks. We fetch them, so that both libraries use one client."""
+    zarr = optional("zarr", f"{node.store}, with codecs that TensorStore lacks,")
+    wrap = importlib.import_module("zarr.buffer.cpu").Buffer.from_bytes
+    store = zarr.storage.MemoryStore({key: wrap(data) for key, data in chunks.items() if data is not None})
+    return zarr.Array.from_dict(zarr.storage.StorePath(store), json.loads(node.text))
+
+
+def _has_pickles(metadata: dict[str, Any]) -> bool:
+    codecs = [metadata.get(key) for key in ("codecs", "filters", "compressor")]
+    return "pickle" in json.dumps(codecs, default=str).lower()
 
 
 def _list_arrays(root: _Node, metadata: dict[str, str]) -> Iterator[tuple[Any, _Node]]:
@@ -122,7 +185,7 @@ def _open_array(node: _Node, options: Options) -> Source:
     with parsing(name):
         v2 = node.key == ".zarray"
         dtype = _numeric_dtype(metadata["dtype" if v2 else "data_type"], name)
-        if "pickle" in json.dumps([metadata.get(key) for key in ("codecs", "filters", "compressor")]).lower():
+        if _has_pickles(metadata):
             raise NotNumeric(
                 f"{name} is stored as pickles, which are never loaded. Store it with other codecs."
             )
@@ -135,7 +198,8 @@ def _open_array(node: _Node, options: Options) -> Source:
             raise damaged(name, f"chunks of {grid} do not suit its shape {shape}")
         if not set(chunk_key(metadata, (0, 0))) <= set("c0./"):
             raise damaged(name, "the separator in its chunks' names is neither '.' nor '/'")
-        return _Array(node, shape, dtype, tuple(max(chunk, 1) for chunk in grid), options)
+        stored = _Array(node, shape, dtype, tuple(max(chunk, 1) for chunk in grid), options)
+        return cf.decode(stored, cf_attributes(metadata, node.attributes())) if options.decode else stored
 
 
 def _numeric_dtype(stored: Any, name: str) -> np.dtype:
@@ -175,7 +239,7 @@ class _Array(ChunkedSource):
             self.spec, chunks = None, grid
             if isinstance(error, StorageError) and importlib.util.find_spec("zarr") is None:
                 raise
-            self._with_zarr_python({})
+            _with_zarr_python(node, {})
         super().__init__(
             shape, dtype, chunks, self.name, 4 * CELL if isinstance(self.store, Remote) else CELL
         )
@@ -224,16 +288,7 @@ class _Array(ChunkedSource):
         if absent := [key for key, data in chunks.items() if data is None and not self.fills]:
             raise self._absent(absent[0])
         with parsing(f"{self.name}, in or near the chunk {next(iter(chunks))},"):
-            return np.asarray(self._with_zarr_python(chunks)[boxes.slices(start, size)])
-
-    def _with_zarr_python(self, chunks: dict[str, bytes | None]) -> Any:
-        """The array with just these chunks. We fetch them, so that both libraries use one client."""
-        zarr = optional("zarr", f"{self.name}, with codecs that TensorStore lacks,")
-        wrap = importlib.import_module("zarr.buffer.cpu").Buffer.from_bytes
-        store = zarr.storage.MemoryStore(
-            {key: wrap(data) for key, data in chunks.items() if data is not None}
-        )
-        return zarr.Array.from_dict(zarr.storage.StorePath(store), json.loads(self.node.text))
+            return np.asarray(_with_zarr_python(self.node, chunks)[boxes.slices(start, size)])
 
     def _absent(self, detail: str) -> StorageError:
         return StorageError(
