@@ -13,6 +13,7 @@ from jax.extend.core import jaxpr_as_fun
 from outsize.api import wrapped
 from outsize.disk import settings
 from outsize.disk.array import DiskArray
+from outsize.disk.closures import with_stand_ins
 from outsize.disk.execution import Executable
 from outsize.disk.lazy import absorb
 from outsize.disk.means import Options
@@ -78,7 +79,7 @@ class Jitted:
         leaves = jax.tree.leaves((dynamic_args, dynamic_kwargs))
         if is_staging() or any(map(_is_traced, leaves)):
             return self._plain(*args, **kwargs)
-        program = trace(f, *dynamic_args, **dynamic_kwargs)
+        program = trace(with_stand_ins(f), *dynamic_args, **dynamic_kwargs)
         if self._may_run_whole and all(map(_is_ordinary, leaves)):
             known, budget = self._whole.setdefault(program, {}), self._budget or settings.current().budget
             if budget not in known:
@@ -118,7 +119,7 @@ class Jitted:
         (1, 400000000000)
         """
         f, args, kwargs = split_static(self._f, args, kwargs, *self._static)
-        program = trace(f, *args, **kwargs)
+        program = trace(with_stand_ins(f), *args, **kwargs)
         spaces, _ = wrapped.prepare(self._out_spaces, program)
         work, operands, spaces = absorb(
             executable(program), program.jaxpr, jax.tree.leaves((args, kwargs)), spaces

@@ -142,7 +142,7 @@ def _own_copy(operand: Any, aval: Any) -> Any:
 
 
 def _typed(result: Any, aval: Any) -> Any:
-    if not isinstance(result, jax.Array) or result.weak_type == aval.weak_type:
+    if not isinstance(result, jax.Array) or jax.typeof(result).weak_type == aval.weak_type:
         return result
     params = {"new_dtype": aval.dtype, "weak_type": aval.weak_type, "sharding": None}
     return lax.convert_element_type_p.bind(result, **params)

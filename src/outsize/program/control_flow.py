@@ -1,47 +1,78 @@
-"""Rebuilds loops, branches and checkpoints around bodies that an interpreter evaluates."""
+"""The operands of loops, and the rebuilding of loops and branches around interpreted bodies."""
 
 import functools
-from collections.abc import Callable, Sequence
-from typing import Any
+import itertools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 import jax
-from jax import lax
-from jax.extend.core import JaxprEqn
+from jax import Array, lax
+from jax.extend.core import ClosedJaxpr, JaxprEqn
 
 from outsize.program import compat
 
+T = TypeVar("T")
 Run = Callable[..., list[Any]]
 
 
-def _scan(run: Run, eqn: JaxprEqn, operands: Sequence[Any]) -> list[Any]:
-    params = eqn.params
-    constants, carried = compat.scan_counts(params)
+class LoopSignature(NamedTuple):
+    """The parts of a ``scan`` or a ``while``, whichever version of JAX made it.
 
-    def step(carry: list[Any], rows: list[Any]) -> tuple[list[Any], list[Any]]:
-        results = run(params["jaxpr"], *operands[:constants], *carry, *rows)
-        return results[:carried], results[carried:]
+    The operands are the condition's constants, the body's constants, the carry, and the arrays that are
+    scanned over. The results are the carry and then the stacked outputs.
+    """
 
-    start, rows = list(operands[constants : constants + carried]), list(operands[constants + carried :])
+    body: ClosedJaxpr
+    condition: ClosedJaxpr | None  # None for a scan
+    condition_constants: int
+    constants: int
+    carried: int
+
+    def split(self, operands: Sequence[T]) -> list[list[T]]:
+        """Return the four groups of a loop's operands, or of anything that there is one of for each."""
+        edges = [0, *itertools.accumulate(self[2:]), len(operands)]
+        return [list(operands[first:end]) for first, end in itertools.pairwise(edges)]
+
+
+def loop_signature(name: str, params: Mapping[str, Any]) -> LoopSignature:
+    if name == "scan":
+        return LoopSignature(params["jaxpr"], None, 0, *compat.scan_counts(params))
+    body = params["body_jaxpr"]
+    counts = params["cond_nconsts"], params["body_nconsts"], len(body.out_avals)
+    return LoopSignature(body, params["cond_jaxpr"], *counts)
+
+
+def _scan(run: Run, eqn: JaxprEqn, operands: Sequence[Array]) -> list[Array]:
+    loop, params = loop_signature("scan", eqn.params), eqn.params
+    _, constants, start, rows = loop.split(operands)
+
+    def step(carry: list[Array], rows: list[Array]) -> tuple[list[Array], list[Array]]:
+        results = run(loop.body, *constants, *carry, *rows)
+        return results[: loop.carried], results[loop.carried :]
+
     carry, stacked = lax.scan(step, start, rows, params["length"], params["reverse"], params["unroll"])
     return [*carry, *stacked]
 
 
-def _while(run: Run, eqn: JaxprEqn, operands: Sequence[Any]) -> list[Any]:
-    params = eqn.params
-    body_start = params["cond_nconsts"]
-    carry_start = body_start + params["body_nconsts"]
+def _while(run: Run, eqn: JaxprEqn, operands: Sequence[Array]) -> list[Array]:
+    return rebuild_while(run, loop_signature("while", eqn.params), *operands)
 
-    def test(carry: list[Any]) -> Any:
-        return run(params["cond_jaxpr"], *operands[:body_start], *carry)[0]
 
-    def body(carry: list[Any]) -> list[Any]:
-        return run(params["body_jaxpr"], *operands[body_start:carry_start], *carry)
+def rebuild_while(run: Run, loop: LoopSignature, *operands: Array) -> list[Array]:
+    """Run a while loop with a scalar condition, which one under ``vmap`` need not have."""
+    tested, constants, start, _ = loop.split(operands)
+    assert loop.condition
 
-    start = list(operands[carry_start:])
-    if not params["cond_jaxpr"].out_avals[0].shape:
+    def test(carry: list[Array]) -> Array:
+        return run(loop.condition, *tested, *carry)[0]
+
+    def body(carry: list[Array]) -> list[Array]:
+        return run(loop.body, *constants, *carry)
+
+    if not loop.condition.out_avals[0].shape:
         return lax.while_loop(test, body, start)
 
-    def step(state: tuple[Any, list[Any]]) -> tuple[Any, list[Any]]:
+    def step(state: tuple[Array, list[Array]]) -> tuple[Array, list[Array]]:
         going, old = state
         new = in_lanes(going, body(old), old)
         return test(new), new

@@ -14,6 +14,7 @@ from jax.extend.core import JaxprEqn, Literal, Primitive
 
 from outsize.program import compat
 from outsize.program.interpreter import source_line
+from outsize.program.references import without_references
 
 _JAX_FOLDER = os.path.dirname(jax.__file__) + os.sep
 
@@ -107,7 +108,7 @@ def needed(nodes: Sequence[Node], outputs: Iterable[Value]) -> list[Node]:
 
 def flatten(jaxpr: Any) -> Graph:
     """The graph of a jaxpr."""
-    builder = Builder(lambda node: None)
+    builder, jaxpr = Builder(lambda node: None), without_references(compat.closed(jaxpr))
     inputs = [Value(aval.shape, aval.dtype) for aval in compat.closed(jaxpr).in_avals]
     return builder.finish(inputs, builder.inline(jaxpr, inputs, None))
 

@@ -11,6 +11,7 @@ from jax import Array, lax
 from jax.extend.core import jaxpr_as_fun
 
 from outsize.program import compat
+from outsize.program.control_flow import loop_signature, rebuild_while
 from outsize.program.graph import Node, flatten, inner_bytes
 from outsize.program.primitives import ELEMENTWISE
 from outsize.tiling.limits import require_count_fits
@@ -122,6 +123,14 @@ def unroll(node: Node, scope: Scope) -> Callable[..., Any] | None:
         return state
 
     return steps
+
+
+@expansion("while")
+def any_lane(node: Node, scope: Scope) -> Callable[..., Any] | None:
+    loop = loop_signature(node.name, node.params)
+    if not (loop.condition and loop.condition.out_avals[0].shape):
+        return None
+    return functools.partial(rebuild_while, lambda body, *operands: jaxpr_as_fun(body)(*operands), loop)
 
 
 @expansion("cond")
