@@ -101,7 +101,10 @@ def test_files_that_are_packed_differently(tmp_path):
         (lambda d: d.isel(lat=slice(None, None, -1)), "lat runs the other way"),
         (lambda d: d.assign_coords(lon=d.lon + 0.5), "lon has other values"),
         (lambda d: d.isel(lon=slice(3)), "lon has length 4"),
-        (lambda d: d.transpose("time", "lon", "lat"), r"its dimensions are .*'lat', 'lon'\) in .*'lon', 'lat'\)"),
+        (
+            lambda d: d.transpose("time", "lon", "lat"),
+            r"its dimensions are .*'lat', 'lon'\) in .*'lon', 'lat'\)",
+        ),
         (lambda d: d.convert_calendar("noleap"), "calendar is proleptic_gregorian in .* and noleap"),
         (lambda d: d.assign_coords(time=month(1).time + np.timedelta64(1, "D")), "time overlap"),
     ],

@@ -152,6 +152,32 @@ def test_an_interrupt_at_any_step_leaves_all_old_or_all_new(tmp_path, file_syste
     assert set(outcomes) == {"old", "new"} and outcomes == sorted(outcomes, reverse=True)
 
 
+def test_an_interrupt_at_any_line_of_publishing_leaves_one_store(tmp_path, monkeypatch):
+    monkeypatch.setattr(system, "rename", lambda *arguments, swap: False)
+    monkeypatch.setattr(os, "fsync", lambda descriptor: None)
+    save(path := tmp_path / "a.zarr", X)
+
+    def trace(frame, event, argument):
+        if event == "line" and next(lines) == step:
+            raise KeyboardInterrupt
+        return trace if frame.f_code.co_filename.endswith(("output.py", "replacing.py")) else None
+
+    for step in itertools.count():
+        lines, before = itertools.count(), sys.gettrace()
+        with contextlib.suppress(KeyboardInterrupt), Output(path, X, overwrite=True) as output:
+            output.sinks[0].write((0, 0), X)
+            sys.settrace(trace)
+            try:
+                output.publish()
+            finally:
+                sys.settrace(before)
+        assert os.listdir(tmp_path) == ["a.zarr"]
+        assert_same(read(path), X)
+        if next(lines) <= step:
+            break
+    assert step > 30
+
+
 def test_an_interrupt_while_a_draft_is_begun_leaves_nothing(tmp_path):
     for step in itertools.count():
         with contextlib.suppress(KeyboardInterrupt):

@@ -170,6 +170,12 @@ def publish_together(outputs: Sequence[Output]) -> list[list[Source]]:
     """Publish all the outputs, and return the arrays of each; or else leave every path as it was."""
     is_complete = False
 
+    # Its own function, since Python 3.13 can skip the handler below for Ctrl-C in an inlined comprehension.
+    def show() -> list[list[Source]]:
+        for output in outputs:
+            output._prepare()
+        return [output._show(is_last=output is outputs[-1]) for output in outputs]
+
     def settle() -> None:
         nonlocal is_complete
         is_complete = is_complete or any(output._move and output._move.is_final() for output in outputs)
@@ -180,9 +186,7 @@ def publish_together(outputs: Sequence[Output]) -> list[list[Source]]:
             output._discard()
 
     try:
-        for output in outputs:
-            output._prepare()
-        arrays = [output._show(is_last=output is outputs[-1]) for output in outputs]
+        arrays = show()
         is_complete = True
         settle()
     except BaseException:
