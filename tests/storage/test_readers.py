@@ -73,6 +73,7 @@ def test_a_reader_gives_one_source(wrap):
 def test_values_and_containers_are_not_readers(tmp_path):
     values = [X, X[0, 0], np.ma.array(X), jnp.ones(2), jax.random.key(0), jax.ShapeDtypeStruct((2,), "f4")]
     values += [oz.DiskArray.from_numpy(X), sparse.BCOO.fromdense(X), pd.Series(X[0]), xr.Dataset(), Reader]
+    values.append(oz.ScaledArray(jnp.ones(2), jnp.float32(1)))
     with h5py.File(tmp_path / "a.h5", "w") as file:
         assert is_reader(file.create_dataset("x", data=X))
         assert not any(map(is_reader, [*values, file, 1.0, "text", [1], {"a": 1}, None]))

@@ -5,7 +5,7 @@ import sys
 import numpy as np
 
 # Their arrays are values already, and pandas slices by label.
-_IN_MEMORY = frozenset({"jax", "jaxlib", "numpy", "outsize", "pandas"})
+_IN_MEMORY = frozenset({"jax", "jaxlib", "numpy", "pandas"})
 
 
 def is_instance(value: object, module: str, name: str) -> bool:
