@@ -5,7 +5,7 @@ ALSO ?=
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/pytest -q -n auto --maxprocesses 8 --dist loadfile
 # The tests that lean most on JAX's internals and on XLA's habits, which differ between versions.
-VERSION_TESTS := tests/program tests/api/test_jit.py tests/disk/test_array.py tests/disk/test_fused.py \
+VERSION_TESTS := tests/ir tests/api/test_jit.py tests/disk/test_array.py tests/disk/test_fused.py \
 	tests/engine/test_control_flow.py tests/engine/test_rounding.py tests/engine/test_references.py \
 	tests/bounded/test_sizes.py tests/named/test_composition.py tests/scaled/test_derivatives.py
 

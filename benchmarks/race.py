@@ -12,7 +12,7 @@ import numpy as np
 import outsize as oz
 from benchmarks import harness
 from benchmarks.harness import BUDGET, ELEMENTS, MIB, weights
-from outsize.api.peak import PeakMemory
+from outsize.engine.peak import PeakMemory
 
 CHART = Path(__file__).parents[1] / "docs" / "race.svg"
 CHUNK = 2**23  # elements; 32 MiB

@@ -4,8 +4,10 @@ import inspect
 from collections import defaultdict
 from pathlib import Path
 
-from outsize.program.compat import CALL_BODIES
-from outsize.tiling.rules import EXPANSIONS, RULES
+from outsize.ir.compat import CALL_BODIES
+from outsize.planner import pipeline  # noqa: F401  It loads every rule and rewrite.
+from outsize.rewrites.registry import REWRITES
+from outsize.tiling.rules import RULES
 
 PAGE = Path(__file__).parents[1] / "docs" / "primitives.md"
 SURVEYED_JAX = (0, 12, 2)  # the newest release whose primitives are all on the page
@@ -46,9 +48,11 @@ These, and any primitive that is not on this page, run if they fit in the budget
 def tiled():
     """The names of primitives by how they tile. Outsize's own have no docstring."""
     described = defaultdict(list)
-    for registry in (EXPANSIONS, RULES):
-        for name, function in registry.items():
-            if function.__doc__ and function.__module__ != "outsize.tiling.custom":
+    for registry in (REWRITES, {name: [rule] for name, rule in RULES.items()}):
+        for name, function in [
+            (name, function) for name, functions in registry.items() for function in functions
+        ]:
+            if function.__doc__ and function.__module__ != "outsize.planner.custom_rules":
                 described[name].append(inspect.getdoc(function).splitlines()[0])
     groups = defaultdict(list, {how: list(names) for how, names in DRIVEN.items()})
     for name, sentences in described.items():

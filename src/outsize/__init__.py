@@ -5,7 +5,7 @@ import threading
 import typing
 
 from outsize.errors import BudgetError, OutsizeError, StorageError, UnsupportedError
-from outsize.program import epoch as _epoch  # noqa: F401  It cannot wait for its first use.
+from outsize.ir import epoch as _epoch  # noqa: F401  It cannot wait for its first use.
 from outsize.version import __version__ as __version__
 
 # A name is imported at its first use, so that a program waits only for the parts that it needs.

@@ -77,11 +77,12 @@ def test_save_takes_what_the_chunks_need_and_no_more(tmp_path, monkeypatch, rows
     zarr.create_array(tmp_path / "x.zarr", shape=(2**14, 2**13), chunks=(rows, 2**13), dtype="f4")
     budgets = []
 
-    def only_plan(self, arguments, spaces, options):
+    def only_plan(self, arguments, request, options, watch):
         budgets.append(options.budget)
-        self.explain(arguments, spaces, options)
+        self.explain(arguments, request, options)
+        return []
 
-    monkeypatch.setattr(files.Executable, "__call__", only_plan)
+    monkeypatch.setattr(files.Executable, "run", only_plan)
     with oz.memory_budget("8GiB"):
         oz.save(tmp_path / "y.zarr", oz.open(tmp_path / "x.zarr"))
     assert least <= budgets[0] <= most

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import outsize as oz
-from outsize.disk import settings
+from outsize.engine import settings
 from tests.engine.helpers import assert_same, normal, on_disk, suggested_budget
 
 X = normal(5000, 6)

@@ -8,10 +8,10 @@ import numpy as np
 import pytest
 
 import outsize as oz
-from outsize.disk import means
-from outsize.running.cluster import shipping, splitting
-from outsize.running.cluster.runner import ClusterRunner
-from outsize.running.cluster.workers import Workers
+from outsize.engine import options
+from outsize.runtime.dask import export, splitting
+from outsize.runtime.dask.backend import DaskBackend
+from outsize.runtime.dask.workers import Workers
 from tests.cluster.conftest import local_client
 from tests.cluster.sources import Watched
 from tests.resume import programs
@@ -89,7 +89,7 @@ def test_the_bits_are_those_of_one_core_whatever_the_tasks(f, client, x, monkeyp
 
     monkeypatch.setattr(splitting, "tile_ranges", unaligned)
     results.append(bits(on_cluster(x)))
-    monkeypatch.setattr(means, "_cores", lambda: 1)
+    monkeypatch.setattr(options, "_cores", lambda: 1)
     assert results == [bits(oz.jit(f, budget=BUDGET)(x))] * 5
 
 
@@ -100,8 +100,8 @@ def test_workers_write_outputs(name, client, x, tmp_path):
 
 
 def test_large_arrays_of_the_client_go_through_files_and_small_ones_are_sent_once(client, monkeypatch):
-    sent, send = [], ClusterRunner._send
-    monkeypatch.setattr(ClusterRunner, "_send", lambda self, value: sent.append(value) or send(self, value))
+    sent, send = [], DaskBackend._send
+    monkeypatch.setattr(DaskBackend, "_send", lambda self, value: sent.append(value) or send(self, value))
     table, w = data(20_001), np.arange(8, dtype=np.float32)
 
     def f(x, w):
@@ -118,7 +118,7 @@ def test_kernels_compile_once_on_each_worker(client, x):
     def compiled():
         return [
             id(kernel)
-            for kernels in shipping._received.entries.values()
+            for kernels in export._received.entries.values()
             for kernel in kernels._compiled.values()
         ]
 

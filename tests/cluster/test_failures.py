@@ -11,9 +11,9 @@ import pytest
 import tqdm.auto
 
 import outsize as oz
-from outsize.disk import settings
-from outsize.running.cluster import runner
-from outsize.running.resuming import runner as resuming
+from outsize.engine import settings
+from outsize.runtime.checkpoint import checkpointer
+from outsize.runtime.dask import backend
 from outsize.storage import Scratch
 from tests.cluster import sources
 from tests.cluster.conftest import local_client
@@ -80,7 +80,7 @@ def test_the_bar_moves_while_tasks_run(client, x, tmp_path, monkeypatch):
             shares.append(self.n / self.total)
 
     monkeypatch.setattr(tqdm.auto, "tqdm", Bar)
-    monkeypatch.setattr(runner, "_POLL", 0.02)
+    monkeypatch.setattr(backend, "_POLL", 0.02)
     f = oz.jit(lambda x: x.sum(0), budget="64KiB", progress=True, cluster=client)
     f(Watched(tmp_path / "x.npy", sources.dawdle).array)
     assert shares == sorted(shares) and len(set(shares)) > 3 and shares[-1] > 0.99
@@ -156,7 +156,7 @@ def test_what_is_not_a_client_with_workers(x):
 
 
 def test_a_cluster_run_resumes_after_its_last_whole_pass(client, x, tmp_path, monkeypatch):
-    watched, sweep, passes = Watched(tmp_path / "x.npy"), runner.ClusterRunner.sweep, []
+    watched, sweep, passes = Watched(tmp_path / "x.npy"), backend.DaskBackend.run_tiles, []
     spaces = (tmp_path / "z.npy", None, None)
     f = oz.jit(standardise, budget=BUDGET, out_spaces=spaces, cluster=client, resume=tmp_path / "state")
 
@@ -166,8 +166,8 @@ def test_a_cluster_run_resumes_after_its_last_whole_pass(client, x, tmp_path, mo
             raise KeyboardInterrupt
         return sweep(self, step, *arguments)
 
-    monkeypatch.setattr(resuming, "SAVE_INTERVAL", 0)
-    monkeypatch.setattr(runner.ClusterRunner, "sweep", interrupted_once)
+    monkeypatch.setattr(checkpointer, "SAVE_INTERVAL", 0)
+    monkeypatch.setattr(backend.DaskBackend, "run_tiles", interrupted_once)
     with pytest.raises(KeyboardInterrupt):
         f(watched.array)
     with pytest.raises(oz.StorageError, match="it ran with cluster="):

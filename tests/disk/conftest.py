@@ -15,13 +15,13 @@ def scratch(tmp_path):
 @pytest.fixture
 def plans(monkeypatch):
     """The plans that have run."""
-    from outsize.running.runner import Runner
+    from outsize.runtime.executor import Executor
 
-    seen, run = [], Runner.__call__
+    seen, run = [], Executor.__call__
 
     def recorded(self, *args, **kwargs):
         seen.append(self.plan)
         return run(self, *args, **kwargs)
 
-    monkeypatch.setattr(Runner, "__call__", recorded)
+    monkeypatch.setattr(Executor, "__call__", recorded)
     return seen

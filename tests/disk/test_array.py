@@ -11,8 +11,8 @@ import numpy as np
 import pytest
 
 import outsize as oz
-from outsize.disk import settings
 from outsize.disk.mode import is_staging
+from outsize.engine import settings
 from tests.disk.support import assert_close, check, disk, is_lazy, normal, values
 
 

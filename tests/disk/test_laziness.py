@@ -9,9 +9,8 @@ import numpy as np
 import pytest
 
 import outsize as oz
-from outsize.api.jit import executable
-from outsize.disk import lazy, settings
-from outsize.disk.means import Options
+from outsize.disk import lazy
+from outsize.engine.options import CallOptions
 from outsize.extend import trace
 from tests.disk.support import LARGE, assert_close, check, disk, is_lazy, normal, values
 
@@ -156,11 +155,10 @@ def test_a_lazy_error_names_the_line_that_asked():
 
 
 def test_a_program_can_absorb_its_lazy_arguments(plans):
-    x, current = disk(LARGE), settings.current()
+    x = disk(LARGE)
     y, scale = x.T * 2, jnp.float32(3)
     program = trace(lambda y, scale: (y.sum() * scale, y + x.T), y, scale)
-    absorbed, arguments, spaces = lazy.absorb(executable(program), program.jaxpr, [y, scale], [None, None])
-    total, shifted = absorbed(arguments, spaces, Options(current.budget, current.scratch))
+    total, shifted = lazy.bind_call(program, [y, scale], [None, None]).run(CallOptions.within())
     assert is_lazy(y) and len(plans) == 1
     assert_close((total, shifted), (values(x).sum() * 6, values(x).T * 3), 1e-4)
 

@@ -1,12 +1,12 @@
 import pytest
 
-from outsize.planning.tiles import Search
+from outsize.planner.tile_search import TileSearch
 
 
 @pytest.fixture
 def one_row_tiles(monkeypatch):
     """The outermost loop of every pass takes the shortest steps that it can."""
-    final = Search.final
+    final = TileSearch.final
 
     def shortest(search, room, inflation):
         tiles = final(search, room, inflation)
@@ -14,4 +14,4 @@ def one_row_tiles(monkeypatch):
             return tiles
         return search.at((search._snap(0, 1), *tiles.tile[1:]), tiles.workers, inflation)
 
-    monkeypatch.setattr(Search, "final", shortest)
+    monkeypatch.setattr(TileSearch, "final", shortest)

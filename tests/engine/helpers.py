@@ -29,21 +29,21 @@ def assert_same(got, want, tolerance=1e-4, least_scale=1e-30):
 
 
 def is_tiled(plan):
-    """Whether some step works on its arrays in parts, so that the plan tests more than `jax.jit` does."""
-    return any(
+    """Whether the work is done in parts, so that the plan tests more than `jax.jit` does."""
+    return len(plan.passes) > 10 or any(
         re.match(r"(?!1 )\d+ tiles|.* rows", step.method) or any(map(is_tiled, step.subplans))
         for step in plan.steps
     )
 
 
-def check(f, *args, budget, tolerance=1e-4, tiled=True):
-    """Run ``f`` on files and in memory, and return its plan. Unless ``tiled`` is False, it must have tiles."""
+def check(f, *args, budget, tolerance=1e-4):
+    """Run ``f`` on files and in memory, and return its plan."""
     jitted, files = oz.jit(f, budget=budget), on_disk(args)
     with jax.default_device("cpu"):  # a GPU orders NaNs and repeated updates as it likes
         want = jax.jit(f)(*args)
     assert_same(jitted(*files), want, tolerance)
     plan = jitted.explain(*files)
-    assert is_tiled(plan) == tiled, plan
+    assert is_tiled(plan), plan
     return plan
 
 

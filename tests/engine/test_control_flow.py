@@ -6,7 +6,7 @@ from jax import lax
 from jax.experimental import io_callback
 
 import outsize as oz
-from outsize.disk import settings
+from outsize.engine import settings
 from tests.engine.helpers import assert_same, check, normal, on_disk
 
 

@@ -9,8 +9,8 @@ import pytest
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 import outsize as oz
-from outsize.running import devices, loading
-from outsize.running.kernels import kernels_of
+from outsize.runtime import devices, tile_reader
+from outsize.runtime.kernels import kernels_of
 from tests.engine.helpers import assert_same, normal, on_disk
 
 X, W = normal(20_001, 16), normal(16, 4, seed=1)
@@ -23,9 +23,11 @@ def gradient(w, x):
 @pytest.fixture
 def accelerator(monkeypatch):
     """The default device, and the sizes of what is copied to it."""
-    device, copies, to_device = jax.devices("cpu")[1], [], loading.to_device
+    device, copies, to_device = jax.devices("cpu")[1], [], tile_reader.to_device
     monkeypatch.setattr(devices, "is_accelerator", lambda other: other == device)
-    monkeypatch.setattr(loading, "to_device", lambda a, dtype: copies.append(a.nbytes) or to_device(a, dtype))
+    monkeypatch.setattr(
+        tile_reader, "to_device", lambda a, dtype: copies.append(a.nbytes) or to_device(a, dtype)
+    )
     with jax.default_device(device):
         yield types.SimpleNamespace(device=device, copies=copies)
 

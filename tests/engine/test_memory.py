@@ -12,7 +12,7 @@ COMPILER = (256 if jax.__version_info__ < (0, 12) else 192) * 2**20
 SCRIPT = """
 import sys
 import jax, jax.numpy as jnp, outsize as oz
-from outsize.api.peak import PeakMemory
+from outsize.engine.peak import PeakMemory
 
 f = oz.jit(eval(sys.argv[2]), budget=int(sys.argv[3]))
 jnp.ones(3).block_until_ready()

@@ -2,8 +2,9 @@ import numpy as np
 import pytest
 
 import outsize as oz
-from outsize.running.resuming import runner
-from outsize.running.resuming.journal import Journal
+from outsize.runtime.checkpoint import checkpointer
+from outsize.runtime.checkpoint.directory import CheckpointDirectory
+from outsize.runtime.tile_loop import TileLoop
 from tests.resume.programs import data
 
 
@@ -18,7 +19,7 @@ class Interrupter:
 
     def __init__(self, monkeypatch):
         self.patience, self.saves, self.tiles = None, 0, 0
-        commit, tick = Journal.commit, runner.ResumingRunner.tick
+        commit, tick = CheckpointDirectory.commit, TileLoop._absorb_tile
 
         def counted_commit(*arguments):
             self.saves += 1
@@ -30,10 +31,10 @@ class Interrupter:
             self.tiles += 1
             tick(*arguments)
 
-        monkeypatch.setattr(runner, "SAVE_INTERVAL", 0)
-        monkeypatch.setattr(runner, "WORK_PER_SAVE", 0)
-        monkeypatch.setattr(Journal, "commit", counted_commit)
-        monkeypatch.setattr(runner.ResumingRunner, "tick", counted_tick)
+        monkeypatch.setattr(checkpointer, "SAVE_INTERVAL", 0)
+        monkeypatch.setattr(checkpointer, "WORK_PER_SAVE", 0)
+        monkeypatch.setattr(CheckpointDirectory, "commit", counted_commit)
+        monkeypatch.setattr(TileLoop, "_absorb_tile", counted_tick)
         monkeypatch.setattr("os.fsync", lambda descriptor: None)  # only a power cut could tell
 
     def attempt(self, patience, f, *arguments):

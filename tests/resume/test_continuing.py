@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import outsize as oz
-from outsize.disk import means, settings
+from outsize.engine import options, settings
 from tests.resume import programs
 from tests.resume.programs import BUDGET, assert_close, bits, data
 
@@ -37,10 +37,10 @@ def test_a_run_interrupted_after_every_save_gives_the_same_bits(f, x, tmp_path, 
     for _ in range(saves - 1):
         assert interrupter.attempt(2, resumable, x) is None
     result = interrupter.attempt(2, resumable, x)
+    assert interrupter.tiles <= 2 * tiles
 
     assert bits(result) == bits(oz.jit(f, budget=BUDGET)(x))
     assert_close(result, jax.jit(f)(data()))
-    assert interrupter.tiles <= 2 * tiles
     assert os.listdir(tmp_path / "state") == []
 
 
@@ -92,7 +92,7 @@ def test_the_stored_plan_outranks_another_default_budget_and_core_count(
 
     with pytest.raises(oz.BudgetError, match="planned for a budget of 65536 bytes"):
         oz.jit(f, budget="32KiB", resume=tmp_path / "state")(x)
-    monkeypatch.setattr(means, "_cores", lambda: 7)
+    monkeypatch.setattr(options, "_cores", lambda: 7)
     monkeypatch.setattr(settings, "_default_budget", lambda: 20_000)
     second = oz.jit(lambda x: f(x), resume=tmp_path / "state")
     assert str(second.explain(x)) == plan

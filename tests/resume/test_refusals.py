@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import outsize as oz
-from outsize.running.resuming.journal import Journal
+from outsize.runtime.checkpoint.directory import CheckpointDirectory
 from tests.resume.programs import BUDGET, assert_close, data
 
 WEIGHTS = np.linspace(0, 1, 2000, dtype=np.float32)
@@ -65,7 +65,10 @@ def test_other_spaces_and_settings(x, state, tmp_path):
 
 
 def test_a_folder_that_is_in_use(x, state):
-    with pytest.raises(oz.StorageError, match="in use by a run that is still alive"), Journal(state):
+    with (
+        pytest.raises(oz.StorageError, match="in use by a run that is still alive"),
+        CheckpointDirectory(state),
+    ):
         oz.jit(program(), budget=BUDGET, resume=state)(x, jnp.ones(8))
 
 
@@ -75,7 +78,7 @@ def test_a_folder_that_is_in_use(x, state):
         (lambda text: text[:-9], "damaged"),
         (lambda text: "[]", "damaged"),
         (lambda text: text.replace('"step": ', '"step": 1'), "damaged"),
-        (lambda text: json.dumps(json.loads(text) | {"version": 2}), "version 2"),
+        (lambda text: json.dumps(json.loads(text) | {"version": 1}), "version 1"),
     ],
 )
 def test_a_record_that_cannot_be_trusted(damage, message, x, state):
@@ -115,7 +118,7 @@ def test_a_file_of_someone_else_is_not_taken_for_the_published_one(x, tmp_path, 
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch:
-        patch.setattr("outsize.storage.Output.publish", interrupted)
+        patch.setattr("outsize.storage.Output._prepare", interrupted)
         assert interrupter.attempt(None, resumable, x) is None
     np.save(tmp_path / "y.npy", data())
     with pytest.raises(oz.StorageError, match="exists"):

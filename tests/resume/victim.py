@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 import outsize as oz
-from outsize.running.resuming import runner
+from outsize.runtime.checkpoint import checkpointer
 from tests.resume.programs import BUDGET
 
 _CHANGES = "os.rename", "os.remove", "os.link", "os.mkdir", "os.rmdir", "open"
@@ -38,7 +38,7 @@ def live(folder, patience, marker=None):
     jax.config.update("jax_compilation_cache_dir", str(folder.parent / "kernels"))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
     oz.set_memory_budget(BUDGET, scratch_dir=folder / "scratch", allow_tmpfs=True)
-    runner.SAVE_INTERVAL = runner.WORK_PER_SAVE = 0
+    checkpointer.SAVE_INTERVAL = checkpointer.WORK_PER_SAVE = 0
     sys.addaudithook(audit)
     results = run(folder, folder / "state")
     oz.set_memory_budget("1GiB")

@@ -14,8 +14,8 @@ import numpy as np
 
 from outsize.api import demo, files
 from outsize.api.jit import jit
-from outsize.disk import settings
-from outsize.disk.means import Options
+from outsize.engine import settings
+from outsize.engine.options import CallOptions
 from outsize.errors import OutsizeError, StorageError, format_bytes, format_table
 from outsize.storage import Source, open_source, trees
 from outsize.storage.boxes import is_numeric
@@ -110,7 +110,7 @@ def _convert(options: argparse.Namespace) -> None:
                     )
     file = {"chunks": options.chunks, "overwrite": options.overwrite}
     convert = (lambda x: x) if dtype is None else (lambda x: _cast(x, dtype))
-    files.write(options.destination, tree, convert, Options.within(budget), **file)
+    files.write(options.destination, tree, convert, CallOptions.within(budget), **file)
 
 
 def _cast(x: Any, dtype: np.dtype) -> Any:

@@ -10,8 +10,8 @@ import jax.numpy as jnp
 
 from outsize.api import files
 from outsize.api.jit import jit
-from outsize.api.peak import PeakMemory
-from outsize.disk import settings
+from outsize.engine import settings
+from outsize.engine.peak import PeakMemory
 from outsize.errors import format_bytes
 
 _FEATURES = 256

@@ -8,13 +8,15 @@ import jax
 import numpy as np
 
 from outsize.api import wrapped
-from outsize.disk import settings
-from outsize.disk.array import DiskArray
-from outsize.disk.execution import Executable
-from outsize.disk.means import Options
-from outsize.disk.results import Destination
+from outsize.disk.array import DiskArray, from_reader
+from outsize.disk.calls import BoundCall
+from outsize.engine import settings
+from outsize.engine.executable import Executable
+from outsize.engine.options import CallOptions
+from outsize.engine.outputs import Destination
+from outsize.engine.placement import ResultRequest
 from outsize.errors import StorageError
-from outsize.program.tracing import trace
+from outsize.ir.tracing import trace
 from outsize.storage import Source, is_reader, open_source
 from outsize.storage.boxes import count_bytes, is_numeric, native
 
@@ -80,7 +82,9 @@ def save(
     write(path, tree, lambda x: x, None, chunks=chunks, overwrite=overwrite)
 
 
-def write(path: Any, tree: Any, convert: Callable[[Any], Any], options: Options | None, **file: Any) -> None:
+def write(
+    path: Any, tree: Any, convert: Callable[[Any], Any], options: CallOptions | None, **file: Any
+) -> None:
     """Save ``convert`` of each leaf. Without ``options``, take as much of the budget as a copy gains from."""
     tree = wrapped.unpadded(tree)
     named, structure = jax.tree.flatten_with_path(tree)
@@ -93,12 +97,12 @@ def write(path: Any, tree: Any, convert: Callable[[Any], Any], options: Options 
     types = [jax.ShapeDtypeStruct(leaf.shape, stored_dtype(leaf)) for leaf in leaves]
     if options is None:
         is_rechunked = file.get("chunks") is not None  # which takes fewer passes with more memory
-        options = Options.within(
+        options = CallOptions.within(
             None if is_rechunked else min(settings.current().budget, _useful_budget(leaves))
         )
     with jax.enable_x64(True):
         program = trace(lambda arrays: [convert(array) for array in arrays], types)
-        Executable(program.jaxpr)(leaves, [destination] * len(leaves), options)
+        BoundCall(Executable(program.jaxpr), leaves, ResultRequest([destination] * len(leaves))).run(options)
 
 
 def _useful_budget(leaves: Sequence[Any]) -> int:
@@ -120,7 +124,7 @@ def stored_dtype(array: Any) -> Any:
 
 def _as_array(leaf: Any, name: str, path: Any) -> Any:
     if is_reader(leaf) or isinstance(leaf, np.ma.MaskedArray):
-        return DiskArray(open_source(leaf, decode=False))  # the values that its slices give
+        return from_reader(leaf)
     array = leaf if isinstance(leaf, jax.Array | np.ndarray) else np.asarray(leaf)
     if not (isinstance(array.dtype, np.dtype) and is_numeric(array.dtype)):
         hint = "Convert it." if isinstance(array.dtype, np.dtype) else "Save jax.random.key_data of it."

@@ -1,44 +1,51 @@
 """`jax.jit` within a memory budget."""
 
+import dataclasses
 import functools
 import os
 import weakref
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
 import numpy as np
-from jax.extend.core import jaxpr_as_fun
+from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
 
 from outsize.api import wrapped
-from outsize.disk import settings
-from outsize.disk.array import DiskArray
+from outsize.disk.array import DiskArray, from_reader
+from outsize.disk.calls import BoundCall
 from outsize.disk.closures import with_stand_ins
-from outsize.disk.execution import Executable
-from outsize.disk.lazy import absorb
-from outsize.disk.means import Options
+from outsize.disk.lazy import bind_call
 from outsize.disk.mode import is_staging
-from outsize.disk.settings import Size, parse_size
-from outsize.planning.plan import Plan
-from outsize.program.arguments import split_static
-from outsize.program.functions import ArgumentError
-from outsize.program.pruning import dce
-from outsize.program.tracing import Program, trace
+from outsize.engine import settings
+from outsize.engine.options import CallOptions
+from outsize.engine.profile import Profile, profiled
+from outsize.engine.settings import Size, parse_budget, parse_size
+from outsize.ir.arguments import split_static
+from outsize.ir.functions import ArgumentError
+from outsize.ir.tracing import Program, trace
+from outsize.planner.plan import Plan
+from outsize.runtime.monitors import Monitor
+from outsize.storage import is_reader
 
-_executables: weakref.WeakKeyDictionary[Program, Executable] = weakref.WeakKeyDictionary()
+if TYPE_CHECKING:
+    from distributed import Client
 
 
-def executable(program: Program) -> Executable:
-    if program not in _executables:
-        _executables[program] = Executable(dce(program, [True] * program.out_tree.num_leaves).jaxpr)
-    return _executables[program]
+def _opened(leaf: object) -> object:
+    """Return an argument, with another library's array as a `DiskArray` that leaves results in memory."""
+    if not is_reader(leaf):
+        return leaf
+    array = from_reader(leaf)
+    array._attracts_results = False
+    return array
 
 
-def _is_traced(leaf: Any) -> bool:
+def _is_traced(leaf: object) -> bool:
     return isinstance(leaf, jax.core.Tracer) and not isinstance(leaf, DiskArray)
 
 
-def _is_ordinary(leaf: Any) -> bool:
+def _is_ordinary(leaf: object) -> bool:
     """Whether ``jax.jit`` takes this as we would: it loads a whole map, and wraps wide integers."""
     if isinstance(leaf, np.ndarray | np.generic):
         is_wide = leaf.dtype.kind in "iu" and leaf.dtype.itemsize == 8 and not jax.config.jax_enable_x64
@@ -56,52 +63,71 @@ class Jitted:
             )
         functools.update_wrapper(self, f, updated=())
         self._f, self._out_spaces = f, ours.pop("out_spaces")
-        self._budget, self._device_budget = (
-            None if (size := ours.pop(name)) is None else parse_size(size, name)
-            for name in ("budget", "device_budget")
+        budget, device_budget = ours.pop("budget"), ours.pop("device_budget")
+        self._budget = (
+            None if budget is None else (parse_budget if ours["cluster"] is None else parse_size)(budget)
         )
+        ours["device_budget"] = None if device_budget is None else parse_size(device_budget, "device_budget")
         self._running = ours
         self._static = plain["static_argnums"], plain["static_argnames"]
         self._donates = plain["donate_argnums"] is not None or plain["donate_argnames"] is not None
         self._plain = jax.jit(f, **plain)
         self._may_run_whole = self._out_spaces is None and ours["resume"] is None and ours["cluster"] is None
         # For each program and budget: one plain `jax.jit` of it if that fits, and otherwise None.
-        self._whole: weakref.WeakKeyDictionary[Program, dict[int, Any]] = weakref.WeakKeyDictionary()
+        self._whole: weakref.WeakKeyDictionary[Program, dict[int, Callable[..., Any] | None]] = (
+            weakref.WeakKeyDictionary()
+        )
 
     def __get__(self, instance: Any, owner: Any = None) -> Any:
         return self if instance is None else _Method(self, instance)
 
-    def _options(self) -> Options:
-        return Options.within(self._budget, device_budget=self._device_budget, **self._running)
+    def _options(self) -> CallOptions:
+        return dataclasses.replace(CallOptions.within(self._budget), **self._running)
+
+    def _split(
+        self, args: Sequence[Any], kwargs: dict[str, Any]
+    ) -> tuple[Callable[..., Any], Any, list[Any]]:
+        """Return the function with its static arguments filled in, its other arguments, and their leaves."""
+        f, args, kwargs = split_static(self._f, args, kwargs, *self._static)
+        leaves = jax.tree.leaves(arguments := (args, kwargs))
+        if any(map(is_reader, leaves)):
+            leaves = jax.tree.leaves(arguments := jax.tree.map(_opened, arguments))
+        return with_stand_ins(f), arguments, leaves
+
+    def _bind(self, program: Program, leaves: list[Any]) -> BoundCall:
+        return bind_call(program, leaves, wrapped.asked_spaces(self._out_spaces, program))
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        f, dynamic_args, dynamic_kwargs = split_static(self._f, args, kwargs, *self._static)
-        leaves = jax.tree.leaves((dynamic_args, dynamic_kwargs))
+        f, arguments, leaves = self._split(args, kwargs)
         if is_staging() or any(map(_is_traced, leaves)):
             return self._plain(*args, **kwargs)
-        program = trace(with_stand_ins(f), *dynamic_args, **dynamic_kwargs)
+        program = trace(f, *arguments[0], **arguments[1])
         if self._may_run_whole and all(map(_is_ordinary, leaves)):
             known, budget = self._whole.setdefault(program, {}), self._budget or settings.current().budget
             if budget not in known:
                 known[budget] = self._as_one_call(program, leaves, args, kwargs)
-            if known[budget]:
-                return program.out_tree.unflatten(known[budget](*leaves))
+            if one_call := known[budget]:
+                return program.out_tree.unflatten(one_call(*leaves))
+        return self._run(program, leaves)
+
+    def _run(
+        self, program: Program, leaves: list[Any], watch: Callable[[Plan], Monitor] | None = None
+    ) -> Any:
         if any(isinstance(leaf, jax.ShapeDtypeStruct) for leaf in leaves):
             raise ArgumentError(
                 "A ShapeDtypeStruct holds no data. Pass arrays, or ask for the plan with .explain."
             )
-        spaces, finish = wrapped.prepare(self._out_spaces, program)
-        work, operands, spaces = absorb(executable(program), program.jaxpr, leaves, spaces)
-        return finish(work(operands, spaces, self._options()))
+        return wrapped.trimmed(
+            program.out_tree.unflatten(self._bind(program, leaves).run(self._options(), watch))
+        )
 
-    def _as_one_call(self, program: Program, leaves: list[Any], args: Any, kwargs: Any) -> Any:
-        if any(isinstance(leaf, jax.ShapeDtypeStruct) for leaf in leaves) or executable(program).closed_over:
+    def _as_one_call(
+        self, program: Program, leaves: list[Any], args: Sequence[Any], kwargs: dict[str, Any]
+    ) -> Callable[..., Any] | None:
+        call = self._bind(program, leaves)
+        if any(isinstance(leaf, jax.ShapeDtypeStruct) for leaf in leaves) or call.executable.closed_over:
             return None
-        if (
-            not executable(program)
-            .explain(leaves, [None] * program.out_tree.num_leaves, self._options())
-            .is_one_call
-        ):
+        if not call.explain(self._options()).is_one_call:
             return None
         donated = []
         if self._donates:
@@ -118,16 +144,28 @@ class Jitted:
         >>> len(plan.passes), plan.bytes_read
         (1, 400000000000)
         """
-        f, args, kwargs = split_static(self._f, args, kwargs, *self._static)
-        program = trace(with_stand_ins(f), *args, **kwargs)
-        spaces, _ = wrapped.prepare(self._out_spaces, program)
-        work, operands, spaces = absorb(
-            executable(program), program.jaxpr, jax.tree.leaves((args, kwargs)), spaces
-        )
-        return work.explain(operands, spaces, self._options())
+        f, (args, kwargs), leaves = self._split(args, kwargs)
+        return self._bind(trace(f, *args, **kwargs), leaves).explain(self._options())
+
+    def profile(self, /, *args: Any, **kwargs: Any) -> Profile:
+        """Run the call once, and return its ``result`` with what it read, wrote and took. Print it for a table.
+
+        >>> import numpy as np, outsize as oz
+        >>> x = oz.DiskArray.from_numpy(np.ones((100_000, 8), np.float32))
+        >>> profile = oz.jit(lambda x: x.sum(), budget="1MiB").profile(x)
+        >>> float(profile.result), profile.bytes_read, profile.bytes_written
+        (800000.0, 3200000, 0)
+        """
+        f, (args, kwargs), leaves = self._split(args, kwargs)
+        if is_staging() or any(map(_is_traced, leaves)):
+            raise ArgumentError(
+                "profile runs the call, so it cannot be used while JAX is tracing a function."
+            )
+        program = trace(f, *args, **kwargs)
+        return profiled(lambda watch: self._run(program, leaves, watch))
 
 
-def _evaluate(jaxpr: Any, *leaves: Any) -> Any:
+def _evaluate(jaxpr: ClosedJaxpr, *leaves: jax.Array) -> list[jax.Array]:
     return jaxpr_as_fun(jaxpr)(*leaves)
 
 
@@ -136,6 +174,9 @@ class _Method(functools.partial[Any]):
 
     def explain(self, /, *args: Any, **kwargs: Any) -> Plan:
         return self.func.explain(*self.args, *args, **kwargs)  # type: ignore[attr-defined]
+
+    def profile(self, /, *args: Any, **kwargs: Any) -> Profile:
+        return self.func.profile(*self.args, *args, **kwargs)  # type: ignore[attr-defined]
 
 
 def jit(
@@ -146,7 +187,7 @@ def jit(
     out_spaces: Any = None,
     progress: bool | None = None,
     resume: str | os.PathLike[str] | None = None,
-    cluster: Any = None,
+    cluster: "Client | None" = None,
     static_argnums: int | Sequence[int] | None = None,
     static_argnames: str | Iterable[str] | None = None,
     donate_argnums: int | Sequence[int] | None = None,
@@ -155,10 +196,11 @@ def jit(
     """``jax.jit`` within a memory budget, on arrays of any size. Also a decorator.
 
     The function runs when it is called; under an outer JAX transformation it acts as ``jax.jit(f)``.
-    Its ``explain(*args)`` gives the plan without running it.
+    Its ``explain(*args)`` gives the plan without running it, and ``profile(*args)`` measures a run.
 
     Args:
-        f: An ordinary JAX function. Its arguments may be `DiskArray`s, NumPy arrays or ``jax.Array``s.
+        f: An ordinary JAX function. Its arguments may be `DiskArray`s, NumPy arrays, ``jax.Array``s, or any
+            object with ``shape``, ``dtype`` and slicing.
         budget: How much resident memory may grow, in bytes or as text such as ``"2GiB"``.
             By default, what `set_memory_budget` set, or half of the available memory.
         device_budget: The same for an accelerator's memory. By default, most of what is free there.

@@ -3,20 +3,21 @@
 import functools
 import json
 import sys
-from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 from jax import lax
 
-from outsize.disk import results, settings
 from outsize.disk.array import DiskArray
-from outsize.disk.execution import Executable
-from outsize.disk.means import Options
-from outsize.disk.results import Destination, Spaces
+from outsize.disk.calls import BoundCall
+from outsize.engine import settings
+from outsize.engine.executable import Executable
+from outsize.engine.options import CallOptions
+from outsize.engine.outputs import Destination
+from outsize.engine.placement import MemorySpace, ResultRequest, Target, spread
 from outsize.errors import StorageError, UnsupportedError
-from outsize.program.tracing import Program, trace
+from outsize.ir.tracing import Program, trace
 from outsize.storage import Source, read_metadata, trees
 from outsize.storage.joined import JoinedSource
 
@@ -37,9 +38,9 @@ def _is_scaled(node: Any) -> bool:
     return _is_instance(node, "outsize.scaled.array", "ScaledArray")
 
 
-def prepare(out_spaces: Any, program: Program) -> tuple[Spaces, Callable[[Sequence[Any]], Any]]:
-    """The space of each of a program's results, and what makes its pytree from them."""
-    spaces = results.spread(out_spaces, program.out_tree)
+def asked_spaces(out_spaces: object, program: Program) -> list[Target | None]:
+    """Return the space that is asked for each of a program's results."""
+    spaces = spread(out_spaces, program.out_tree)
     for file in {space for space in spaces if isinstance(space, Destination)}:
         tree = file.structure.unflatten(file.positions)
         if any(map(_is_bounded, jax.tree.leaves(tree, is_leaf=_is_bounded))):
@@ -48,7 +49,7 @@ def prepare(out_spaces: Any, program: Program) -> tuple[Spaces, Callable[[Sequen
                 'beforehand. Send it to "disk", and then call oz.save.'
             )
         file.options["metadata"] = scaled_metadata(tree)
-    return spaces, lambda leaves: trimmed(program.out_tree.unflatten(leaves))
+    return spaces
 
 
 def trimmed(tree: Any) -> Any:
@@ -72,8 +73,10 @@ def _trimmed(node: Any) -> Any:
     if node.shape == node.data.shape:
         return node.data
     corner = functools.partial(lax.slice, start_indices=[0] * node.ndim, limit_indices=node.shape)
-    options = Options.within(min(settings.current().budget, 2**24))  # a copy gains nothing from more
-    return Executable(trace(corner, node.data).jaxpr)([node.data], ["disk"], options)[0]
+    options = CallOptions.within(min(settings.current().budget, 2**24))  # a copy gains nothing from more
+    return BoundCall(
+        Executable(trace(corner, node.data).jaxpr), [node.data], ResultRequest([MemorySpace.DISK])
+    ).run(options)[0]
 
 
 def scaled_metadata(tree: Any) -> dict[str, str]:

@@ -21,9 +21,9 @@ from outsize.bounded.primitives import is_dynamic, own_dims
 from outsize.bounded.symbols import Dim, symbols_in
 from outsize.bounded.tracing import Sizes
 from outsize.errors import UnsupportedError
-from outsize.program import compat
-from outsize.program.interpreter import Interpreter, bind, source_line
-from outsize.program.primitives import ELEMENTWISE
+from outsize.ir import compat
+from outsize.ir.interpreter import Interpreter, bind, source_line
+from outsize.ir.primitives import ELEMENTWISE
 
 # What builds the indices of x[:, 0]. Evaluated at once, they let that gather become a slice.
 _INDEX_ARITHMETIC = ELEMENTWISE | {"broadcast_in_dim", "concatenate", "reshape", "squeeze", "stack"}

@@ -22,8 +22,8 @@ from outsize.bounded.checks import SizeError
 from outsize.bounded.primitives import define_size_p
 from outsize.bounded.symbols import Dim, choices_in, evaluate_at, extent, symbols_in
 from outsize.errors import OutsizeError, UnsupportedError
-from outsize.program.epoch import epoch
-from outsize.program.tracing import Program, trace
+from outsize.ir.epoch import epoch
+from outsize.ir.tracing import Program, trace
 
 # The epoch changes with each definition, so a jitted helper is traced again at each call, and cannot
 # return one symbol for two masks.

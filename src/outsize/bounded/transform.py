@@ -17,7 +17,7 @@ from outsize.bounded.operations import as_array
 from outsize.bounded.primitives import equations, own_dims
 from outsize.bounded.symbols import symbols_in
 from outsize.bounded.tracing import Sizes
-from outsize.program.tracing import trace
+from outsize.ir.tracing import trace
 
 
 def dynamic(f: Callable[..., Any]) -> Callable[..., Any]:

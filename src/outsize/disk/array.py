@@ -3,7 +3,7 @@
 import functools
 import html
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -11,14 +11,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax.core import ShapedArray, Tracer
 
-from outsize.disk import settings
-from outsize.disk.contents import Contents
 from outsize.disk.methods import Indexer, add_array_methods
 from outsize.disk.mode import TRACE, is_off, is_staging, switched_on
+from outsize.disk.values import LazyValue
+from outsize.engine import settings
 from outsize.errors import BudgetError, OutsizeError, UnsupportedError, format_bytes
-from outsize.program.functions import ArgumentError
-from outsize.running import arrays
-from outsize.storage import MemorySource, ScratchArray, Source
+from outsize.ir.functions import ArgumentError
+from outsize.machine import Machine
+from outsize.runtime import arrays
+from outsize.storage import MemorySource, ScratchArray, Source, is_reader, open_source
+from outsize.storage.blocks import read_block
 from outsize.storage.boxes import is_numeric
 
 
@@ -40,16 +42,19 @@ class DiskArray(Tracer):
     31.0
     """
 
+    _select: Callable[..., "DiskArray"]  # `masks` sets this
+    _attracts_results = True  # whether results of its shape join it on disk
+
     def __init__(self, source: Source, dtype: Any = None) -> None:
-        self._hold(Contents(ShapedArray(source.shape, source.dtype if dtype is None else dtype), source))
+        self._hold(LazyValue(ShapedArray(source.shape, source.dtype if dtype is None else dtype), source))
 
     @classmethod
-    def _of(cls, contents: Contents) -> "DiskArray":
+    def _of(cls, contents: LazyValue) -> "DiskArray":
         array = cls.__new__(cls)
         array._hold(contents)
         return array
 
-    def _hold(self, contents: Contents) -> None:
+    def _hold(self, contents: LazyValue) -> None:
         if not contents.is_held:
             contents.owner = weakref.ref(self)
         self._trace, self._current = TRACE, contents
@@ -71,7 +76,7 @@ class DiskArray(Tracer):
         source.check()
         return source
 
-    def _operand(self) -> Contents:
+    def _operand(self) -> LazyValue:
         """The contents as they are now, for a step to read."""
         if self.dtype != self._current.aval.dtype:  # only reading can narrow
             self._stored()
@@ -87,6 +92,8 @@ class DiskArray(Tracer):
         """
         if isinstance(array, DiskArray):
             return cls(_scratch_copy(array._stored()), array._current.aval.dtype)
+        if is_reader(array):
+            return cls(_scratch_copy(open_source(array, decode=False)))
         if isinstance(array, Tracer):
             raise ArgumentError("from_numpy needs the elements, so it cannot take a traced value.")
         if isinstance(array, jax.Array):
@@ -158,7 +165,7 @@ class DiskArray(Tracer):
                     "Convert it with astype first."
                 )
             new = new.astype(self.dtype)
-        self._current = Contents(new._current.aval.update(weak_type=False), new._stored())
+        self._current = LazyValue(new._current.aval.update(weak_type=False), new._stored())
         return self
 
     def block_until_ready(self) -> "DiskArray":
@@ -193,15 +200,13 @@ class DiskArray(Tracer):
             raise ArgumentError("A DiskArray becomes a NumPy array only by a copy. Map it with to_memmap().")
         self._require_room(max(self._current.aval.dtype.itemsize, np.dtype(dtype or bool).itemsize))
         source = self._checked()
-        array = arrays.read(source, [0] * self.ndim, self.shape, source.dtype)
+        array = read_block(source, [0] * self.ndim, self.shape)
         return array if dtype is None else array.astype(dtype, copy=False)
 
     def __getitem__(self, index: Any) -> Any:
         parts = index if isinstance(index, tuple) else (index,)
         if not is_staging() and any(map(is_mask, parts)):
-            from outsize.disk import masks  # which is built on this module
-
-            return masks.select(self, index)
+            return self._select(index)
         with switched_on():
             return super().__getitem__(index)
 
@@ -213,7 +218,7 @@ class DiskArray(Tracer):
     @property
     def at(self) -> Any:
         """Indexed updates, as in ``x.at[0].set(1)``."""
-        return Indexer(super().at)
+        return Indexer(super().at, from_reader)
 
     @staticmethod
     def _mode() -> Any:
@@ -271,7 +276,12 @@ class DiskArray(Tracer):
         )
 
 
-add_array_methods(DiskArray)
+def from_reader(reader: object) -> DiskArray:
+    """Return the values that slicing another library's array gives, without loading them."""
+    return DiskArray(open_source(reader, decode=False))
+
+
+add_array_methods(DiskArray, from_reader)
 
 
 @functools.lru_cache(maxsize=256)
@@ -297,7 +307,7 @@ def _scratch_copy(source: Source) -> ScratchArray:
     current = settings.current()
     source.check()
     copy = current.scratch.create(source.shape, source.dtype)
-    arrays.copy(source, copy, current.budget // 4)
+    arrays.copy(source, copy, Machine(current.budget).results)
     return copy
 
 

@@ -18,7 +18,7 @@ import jax
 import numpy as np
 
 from outsize.disk.array import DiskArray
-from outsize.program.functions import Transformed, transformation
+from outsize.ir.functions import Transformed, transformation
 from outsize.storage import MemorySource
 from outsize.storage.boxes import is_numeric, native
 
@@ -35,6 +35,8 @@ _OPERATORS += "eq ne lt le gt ge neg pos abs invert getitem setitem iter contain
 
 class Captured(DiskArray):
     """A NumPy array in a closure. What involves no JAX value is left to NumPy, at full precision."""
+
+    _attracts_results = False
 
     def __init__(self, array: np.ndarray) -> None:
         super().__init__(MemorySource(array, "An array that the function closes over"))

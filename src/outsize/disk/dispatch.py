@@ -1,7 +1,8 @@
 """What becomes of each operation under the mode: JAX runs it, it is put off, or the engine runs it now."""
 
+import functools
 import threading
-from collections.abc import Sequence, Set
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -12,16 +13,23 @@ from jax.extend import source_info_util
 from jax.extend.core import Primitive
 from jax.extend.core.primitives import device_put_p
 
-from outsize.disk import bypass, extremes, lazy, settings
+from outsize.disk import bypass, extremes, lazy
 from outsize.disk.array import DiskArray
-from outsize.disk.contents import Contents, live_shapes
-from outsize.disk.lazy import Call, Step
-from outsize.disk.mode import EVALUATION
-from outsize.disk.traits import Traits, describe
+from outsize.disk.lazy import LazyOp
+from outsize.disk.mode import EVALUATION, TRACE
+from outsize.disk.traits import Call, Traits, describe
+from outsize.disk.values import LazyValue, live_shapes
+from outsize.engine import settings
+from outsize.engine.placement import (
+    MemorySpace,
+    ResultRequest,
+    Shapes,
+    Target,
+    place_results,
+    shapes_for_disk,
+)
 from outsize.errors import UnsupportedError
-from outsize.planning.places import IN_MEMORY, share_memory
-
-Shapes = Set[tuple[int, ...]]
+from outsize.machine import Machine
 
 _LONGEST_LAZY_CALL = 64  # equations
 _SMALLEST_FILL = 2**16
@@ -44,6 +52,7 @@ class _Autodiff(threading.local):
 
 
 _autodiff = _Autodiff()
+_machine = functools.lru_cache(maxsize=8)(Machine)
 
 
 def apply(primitive: Primitive, args: Sequence[Any], params: dict[str, Any]) -> Any:
@@ -53,14 +62,16 @@ def apply(primitive: Primitive, args: Sequence[Any], params: dict[str, Any]) -> 
         return EVALUATION.process_primitive(primitive, leaked, params)  # which explains the leak
     if primitive is device_put_p:
         return _device_put(args, params) if on_disk else bypass.evaluate(primitive, args, params)
-    traits, budget = describe(primitive, args, params), settings.current().budget
+    traits, machine = describe(primitive, args, params), _machine(settings.current().budget)
     shapes = _autodiff.observe({x.shape for x in on_disk if x.ndim}) if on_disk or _autodiff.shapes else set()
     if not on_disk:
         if traits is None:
             return EVALUATION.process_primitive(primitive, args, params)
-        shapes = _shapes_to_join(traits, shapes, budget)
-        is_large = traits.peak > budget or traits.growth > budget // 8
-        is_placed = "disk" in traits.spaces or "host" in traits.spaces
+        shapes = _shapes_to_join(traits, shapes, machine)
+        is_large = traits.peak > machine.budget or traits.growth > machine.large
+        is_placed = any(
+            result.region_space in (MemorySpace.DISK, MemorySpace.HOST) for result in traits.results
+        )
         if not (shapes or is_large or is_placed) or any(map(_is_sharded, args)):
             return bypass.evaluate(primitive, args, params)
     if traits is None:
@@ -69,8 +80,11 @@ def apply(primitive: Primitive, args: Sequence[Any], params: dict[str, Any]) -> 
             "which cannot be tiled. Pass arrays only, or load the DiskArray with oz.materialize."
         )
     call = Call(traits, primitive, params, source_info_util.current().traceback)
-    results = _results(call, args, _spaces(traits, on_disk, shapes, budget), budget)
+    results = _results(call, args, _spaces(traits, on_disk, shapes, machine), machine)
     return results if primitive.multiple_results else results[0]
+
+
+TRACE.apply = apply
 
 
 def _device_put(args: Sequence[Any], params: dict[str, Any]) -> list[Any]:
@@ -85,63 +99,62 @@ def _is_sharded(x: Any) -> bool:
     return isinstance(x, jax.Array) and len(x.sharding.device_set) > 1
 
 
-def _shapes_to_join(traits: Traits, gradients: Shapes, budget: int) -> Shapes:
+def _shapes_to_join(traits: Traits, gradients: Shapes, machine: Machine) -> Shapes:
     """The results of work in memory that belong with DiskArrays: their gradients, and their `zeros_like`."""
     if not gradients and traits.growth < _SMALLEST_FILL:
         return gradients
-    is_fill = traits.growth >= max(_SMALLEST_FILL, budget // 1024) and not any(
+    is_fill = traits.growth >= max(_SMALLEST_FILL, machine.budget // 1024) and not any(
         a.ndim for a in traits.in_avals
     )
     return {a.shape for a in traits.out_avals if a.shape in gradients or (is_fill and a.shape in live_shapes)}
 
 
-def _spaces(traits: Traits, on_disk: Sequence[Any], shapes: Shapes, budget: int) -> list[str]:
-    """Where each result goes. Those that resemble an operand on disk join it there, as do large ones."""
-    shapes = {*shapes, *(traits.marked if on_disk else ())}
+def _spaces(traits: Traits, on_disk: Sequence[Tracer], gradients: Shapes, machine: Machine) -> list[Target]:
+    shapes = {*gradients, *shapes_for_disk(traits.results, [x.shape for x in on_disk])}
     if len(traits.out_avals) == 1 and any(1 < x.size == traits.out_avals[0].size for x in on_disk):
         shapes.add(traits.out_avals[0].shape)  # a transpose or a reshape
-    named = [
-        space or ("disk" if aval.shape in shapes and aval.dtype != jax.dtypes.float0 else None)
-        for aval, space in zip(traits.out_avals, traits.spaces)
-    ]
-    places = iter(share_memory([n for n, space in zip(traits.sizes, named) if not space], budget // 8))
-    return [space or ("device" if next(places) is IN_MEMORY else "disk") for space in named]
+    # Eager code holds many results at once, so each call gets less room than one of `oz.jit`.
+    return place_results(traits.results, ResultRequest([None] * len(traits.results), shapes), machine.large)
 
 
-def _results(call: Call, args: Sequence[Any], spaces: list[str], budget: int) -> list[Any]:
+def _results(call: Call, args: Sequence[Any], spaces: list[Target], machine: Machine) -> list[Any]:
     traits, is_residual = call.traits, _autodiff.is_forward
     in_memory = [aval for x, aval in zip(args, traits.in_avals) if not isinstance(x, DiskArray)]
     is_urgent = (
         traits.has_effects
-        or any(traits.spaces)
-        or sum(aval.size * aval.dtype.itemsize for aval in in_memory) > budget // 8
-        or (not is_residual and (traits.length > _LONGEST_LAZY_CALL or set(spaces) != {"disk"}))
+        or any(result.region_space for result in traits.results)
+        or sum(aval.size * aval.dtype.itemsize for aval in in_memory) > machine.large
+        or (not is_residual and (traits.length > _LONGEST_LAZY_CALL or set(spaces) != {MemorySpace.DISK}))
     )
     operands = [x._operand() if isinstance(x, DiskArray) else x for x in args]
     if not is_urgent:
-        lazy.shorten(operands, budget)
+        lazy.shorten(operands, machine)
         operands = [_own_copy(x, aval) for x, aval in zip(operands, traits.in_avals)]
-    step = Step(call, extremes.taken_again(traits, operands), is_residual)
+    step = LazyOp(call, extremes.taken_again(traits, operands), is_residual)
     promised = step.promise()
-    wanted = {contents: space for contents, space in zip(promised, spaces) if is_urgent or space != "disk"}
+    wanted = {
+        contents: space
+        for contents, space in zip(promised, spaces)
+        if is_urgent or space is not MemorySpace.DISK
+    }
     computed = lazy.compute(wanted, [step]) if wanted or traits.has_effects else {}
     results = [
-        DiskArray._of(contents) if space == "disk" else _typed(computed[contents], contents.aval)
+        DiskArray._of(contents) if space is MemorySpace.DISK else _typed(computed[contents], contents.aval)
         for contents, space in zip(promised, spaces)
     ]
-    if len(operands) == len(results) == 1 and spaces == ["device"]:
+    if len(operands) == len(results) == 1 and spaces == [MemorySpace.DEVICE]:
         extremes.note(call, operands[0], results[0])
     return results
 
 
-def _own_copy(operand: Any, aval: Any) -> Any:
+def _own_copy(operand: Any, aval: jax.core.ShapedArray) -> Any:
     """Its owner may change or donate an array in memory before a lazy step reads it."""
-    if isinstance(operand, Contents):
+    if isinstance(operand, LazyValue):
         return operand
     return np.array(operand, aval.dtype) if isinstance(aval.dtype, np.dtype) else operand.copy()
 
 
-def _typed(result: Any, aval: Any) -> Any:
+def _typed(result: Any, aval: jax.core.ShapedArray) -> Any:
     if not isinstance(result, jax.Array) or jax.typeof(result).weak_type == aval.weak_type:
         return result
     params = {"new_dtype": aval.dtype, "weak_type": aval.weak_type, "sharding": None}

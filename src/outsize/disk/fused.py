@@ -10,11 +10,11 @@ import numpy as np
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-from outsize.disk import results
 from outsize.disk.array import DiskArray
 from outsize.disk.mode import switched_on
-from outsize.program.functions import function_name
-from outsize.program.tracing import Program, trace
+from outsize.engine import placement
+from outsize.ir.functions import function_name
+from outsize.ir.tracing import Program, trace
 from outsize.tiling.elementwise import BOUNDARY
 
 # The identity at a region's edge. It is linear, so tangents and cotangents cross the same edges.
@@ -64,7 +64,7 @@ def fused(*, out_spaces: Any) -> Callable[[Callable[..., Any]], Callable[..., An
         def region(*args: Any, **kwargs: Any) -> Any:
             program = trace(f, *args, **kwargs)
             inputs = [*program.jaxpr.consts, *jax.tree.leaves((args, kwargs))]
-            key: Any = tuple(map(space_of, inputs)), tuple(results.spread(names, program.out_tree))
+            key: Any = tuple(map(space_of, inputs)), tuple(placement.spread(names, program.out_tree))
             known = _regions.setdefault(program, {})
             if key not in known:
                 name = function_name(f)
@@ -80,9 +80,9 @@ def fused(*, out_spaces: Any) -> Callable[[Callable[..., Any]], Callable[..., An
 
 def _space_name(space: Any) -> str | None:
     try:
-        return results.space_name(space)
-    except results.SpaceError:
-        raise results.SpaceError(
+        return placement.space_name(space)
+    except placement.SpaceError:
+        raise placement.SpaceError(
             f"out_spaces has {space!r}. "
             'A fused region takes "device", "host", "disk", a jax.memory.Space or None.'
         ) from None

@@ -3,42 +3,37 @@
 import functools
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
 from typing import Any
 
 import jax
+import numpy as np
+from jax.core import ShapedArray
 from jax.extend import source_info_util
-from jax.extend.core import Primitive, jaxpr_as_fun
+from jax.extend.core import jaxpr_as_fun
 
-from outsize.disk import settings
+from outsize.caching import Recent
 from outsize.disk.array import DiskArray
-from outsize.disk.contents import Contents
-from outsize.disk.execution import Executable
-from outsize.disk.means import Options
-from outsize.disk.results import Spaces
-from outsize.disk.traits import Traits, bind, is_for_disk
-from outsize.planning import regions
-from outsize.program.pruning import dce
-from outsize.program.staging import trace_flat
-from outsize.program.tracing import Program
+from outsize.disk.calls import BoundCall
+from outsize.disk.traits import Call, bind
+from outsize.disk.values import LazyValue
+from outsize.engine import settings
+from outsize.engine.executable import Executable, Operand, executable_of
+from outsize.engine.options import CallOptions
+from outsize.engine.placement import MemorySpace, ResultRequest, Target, shapes_for_disk
+from outsize.ir.primitives import rounded_p
+from outsize.ir.pruning import dce
+from outsize.ir.staging import trace_flat
+from outsize.ir.tracing import Program
+from outsize.machine import Machine
 
 _MOST_EQUATIONS = 128  # behind one lazy array
 _MOST_GENERATIONS = 3
 _MOST_PROGRAMS = 128
+_PRODUCTS, _SUMS = frozenset({"mul", "div", "square", "integer_pow"}), frozenset({"add", "sub", "add_any"})
 
 
-@dataclass(frozen=True)
-class Call:
-    """An operation without its operands. Two are equal if they compute the same."""
-
-    traits: Traits
-    primitive: Primitive = field(compare=False)
-    params: dict[str, Any] = field(compare=False)
-    traceback: Any = field(compare=False)
-
-
-class Step:
-    """A call on operands, which are `Contents` or arrays in memory that nobody else can change."""
+class LazyOp:
+    """A call on operands, which are `LazyValue` or arrays in memory that nobody else can change."""
 
     def __init__(self, call: Call, operands: Sequence[Any], is_residual: bool = False) -> None:
         self.call, self.operands = call, operands
@@ -47,33 +42,33 @@ class Step:
         self.has_run = False
         # How often a program has looked at a lazy array and then built on it, as each turn of a loop does.
         self.generation: int = max((s.generation + s.has_run for s in _makers(operands)), default=0)
-        self._results: list[weakref.ref[Contents]] = []
+        self._results: list[weakref.ref[LazyValue]] = []
 
-    def promise(self) -> list[Contents]:
+    def promise(self) -> list[LazyValue]:
         """The results, none of them computed yet."""
-        results = [Contents(aval, step=self) for aval in self.call.traits.out_avals]
+        results = [LazyValue(aval, step=self) for aval in self.call.traits.out_avals]
         self._results = [weakref.ref(result) for result in results]
         return results
 
-    def pending(self) -> dict[Contents, int]:
+    def pending(self) -> dict[LazyValue, int]:
         """The results that are alive and not stored, and their positions."""
         return {c: i for i, ref in enumerate(self._results) if (c := ref()) and c.step}
 
-    def held(self) -> list[Contents]:
+    def held(self) -> list[LazyValue]:
         return [] if self.is_residual else [contents for contents in self.pending() if contents.is_held]
 
-    def store(self, result: Contents) -> None:
+    def store(self, result: LazyValue) -> None:
         """Compute a result, and with it the others that are in use."""
-        compute(dict.fromkeys([result, *self.held()], "disk"), [self])
+        compute(dict.fromkeys([result, *self.held()], MemorySpace.DISK), [self])
 
 
-def _makers(operands: Iterable[Any]) -> list[Step]:
-    return [step for x in operands if isinstance(x, Contents) and (step := x.step)]
+def _makers(operands: Iterable[Any]) -> list[LazyOp]:
+    return [step for x in operands if isinstance(x, LazyValue) and isinstance(step := x.step, LazyOp)]
 
 
-def _history(last: Iterable[Step]) -> list[Step]:
+def _history(last: Iterable[LazyOp]) -> list[LazyOp]:
     """``last`` and the steps that they wait for, in an order in which they can run."""
-    ordered: dict[Step, None] = {}
+    ordered: dict[LazyOp, None] = {}
     waiting = list(last)[::-1]
     while waiting:
         missing = [step for step in _makers(waiting[-1].operands) if step not in ordered]
@@ -84,27 +79,27 @@ def _history(last: Iterable[Step]) -> list[Step]:
     return list(ordered)
 
 
-def shorten(operands: Sequence[Any], budget: int) -> None:
+def shorten(operands: Sequence[Any], machine: Machine) -> None:
     """Store lazy operands if the work or the memory behind them has grown too large."""
     makers = _makers(operands)
     steps = _history(makers)
     length = sum(max(step.call.traits.length, 1) for step in steps)
-    copies = sum(x.nbytes for step in steps for x in step.operands if not isinstance(x, Contents))
-    if length > _MOST_EQUATIONS or copies > budget // 8:
-        lazy = [x for x in operands if isinstance(x, Contents) and x.step]
-        compute(dict.fromkeys([*lazy, *(c for step in steps for c in step.held())], "disk"), makers)
+    copies = sum(x.nbytes for step in steps for x in step.operands if not isinstance(x, LazyValue))
+    if length > _MOST_EQUATIONS or copies > machine.large:
+        lazy = [x for x in operands if isinstance(x, LazyValue) and x.step]
+        compute(dict.fromkeys([*lazy, *(c for step in steps for c in step.held())], MemorySpace.DISK), makers)
 
 
-def _worth_storing(steps: Sequence[Step]) -> list[Contents]:
+def _worth_storing(steps: Sequence[LazyOp]) -> list[LazyValue]:
     """Arrays in use that would otherwise be recomputed again and again."""
-    dear: set[Step] = set()
+    expensive: set[LazyOp] = set()
     for step in steps:
-        if step.call.traits.is_dear or not dear.isdisjoint(_makers(step.operands)):
-            dear.add(step)
+        if step.call.traits.is_expensive or not expensive.isdisjoint(_makers(step.operands)):
+            expensive.add(step)
     return [
         contents
         for step in steps
-        if step.generation >= _MOST_GENERATIONS or (step.has_run and step in dear)
+        if step.generation >= _MOST_GENERATIONS or (step.has_run and step in expensive)
         for contents in step.held()
     ]
 
@@ -112,11 +107,11 @@ def _worth_storing(steps: Sequence[Step]) -> list[Contents]:
 class _Recipe:
     """Steps as a program. Values are numbered as they appear, so equal work gives an equal ``key``."""
 
-    def __init__(self, steps: Sequence[Step]) -> None:
+    def __init__(self, steps: Sequence[LazyOp]) -> None:
         self.arguments: list[Any] = []
-        self._inputs: list[tuple[int, Any]] = []
+        self._inputs: list[tuple[int, ShapedArray]] = []
         self._lines: list[tuple[Call, tuple[int, ...], int]] = []
-        self._numbers: dict[tuple[int, Any], int] = {}
+        self._numbers: dict[tuple[int, np.dtype], int] = {}
         self._count = 0
         for step in steps:
             traits = step.call.traits
@@ -127,13 +122,13 @@ class _Recipe:
                 self._numbers[id(contents), contents.aval.dtype] = self._count + i
             self._count += len(traits.out_avals)
 
-    def number(self, operand: Any, aval: Any) -> int:
+    def number(self, operand: Any, aval: ShapedArray) -> int:
         """The number of a value. One that no step computes becomes an argument."""
         key = id(operand), aval.dtype
         if key not in self._numbers:
             self._numbers[key] = self._count
             self._inputs.append((self._count, aval))
-            self.arguments.append(operand.stored() if isinstance(operand, Contents) else operand)
+            self.arguments.append(operand.stored() if isinstance(operand, LazyValue) else operand)
             self._count += 1
         return self._numbers[key]
 
@@ -142,14 +137,28 @@ class _Recipe:
         return tuple(self._inputs), tuple(self._lines), tuple(outputs), jax.enable_x64.value
 
 
+def _as_rounded(x: jax.Array) -> jax.Array:
+    """Keep XLA from fusing a product with a later operation's sum, which it would do in some programs only.
+
+    A lazy array then has the same bits in every program that computes it, and they are those of eager JAX.
+    """
+    return rounded_p.bind(x) if x.dtype in (np.float32, np.float64) else x
+
+
 def _executable(key: Any, finish: Callable[..., Any] = lambda *results: results) -> Executable:
     inputs, lines, outputs, _ = key
 
     def replay(*arguments: Any) -> list[Any]:
         values = {number: argument for (number, _), argument in zip(inputs, arguments)}
+        products: set[int] = set()
         for call, operands, first in lines:
             with source_info_util.user_context(call.traceback):
-                values.update(enumerate(bind(call.primitive, call.params, *map(values.get, operands)), first))
+                adds = not _SUMS.isdisjoint(call.traits.primitives)
+                given = [_as_rounded(values[i]) if adds and i in products else values[i] for i in operands]
+                values.update(enumerate(bind(call.primitive, call.params, *given), first))
+            is_product = not _PRODUCTS.isdisjoint(call.traits.primitives)
+            if is_product or (not adds and not products.isdisjoint(operands)):
+                products.update(range(first, first + len(call.traits.out_avals)))
         return list(finish(*map(values.get, outputs)))
 
     jaxpr = trace_flat(replay, [aval for _, aval in inputs])
@@ -157,20 +166,20 @@ def _executable(key: Any, finish: Callable[..., Any] = lambda *results: results)
 
 
 _cached = functools.lru_cache(maxsize=_MOST_PROGRAMS)(_executable)
-_absorbed: weakref.WeakKeyDictionary[Executable, dict[Hashable, Executable]] = weakref.WeakKeyDictionary()
+_absorbed: weakref.WeakKeyDictionary[Executable, Recent[Executable]] = weakref.WeakKeyDictionary()
 
 
-def compute(spaces: Mapping[Contents, str], last: Sequence[Step]) -> dict[Contents, Any]:
+def compute(spaces: Mapping[LazyValue, Target], last: Sequence[LazyOp]) -> dict[LazyValue, Any]:
     """Run ``last`` as one program, for some of their results. Those sent to "disk" are stored from now on."""
     steps = _history(last)
-    wanted = {**dict.fromkeys(_worth_storing(steps), "disk"), **spaces}
+    wanted = {**dict.fromkeys(_worth_storing(steps), MemorySpace.DISK), **spaces}
     # Work that was asked for inside a block keeps to that block's settings after it.
     chosen = settings.current() if settings.current().chosen_budget else steps[-1].settings
     with jax.core.eval_context(), jax.enable_x64(any(step.x64 for step in steps)):
         recipe = _Recipe(steps)
         executable = _cached(recipe.key([recipe.number(contents, contents.aval) for contents in wanted]))
-        options = Options(chosen.budget, chosen.scratch, budget_is_default=chosen.chosen_budget is None)
-        results = executable(recipe.arguments, list(wanted.values()), options)
+        call = BoundCall(executable, recipe.arguments, ResultRequest(list(wanted.values())))
+        results = call.run(CallOptions.within(chosen=chosen))
     for step in steps:
         step.has_run = True
     for contents, result in zip(wanted, results):
@@ -179,27 +188,23 @@ def compute(spaces: Mapping[Contents, str], last: Sequence[Step]) -> dict[Conten
     return dict(zip(wanted, results))
 
 
-def absorb(
-    executable: Executable, jaxpr: Any, arguments: Sequence[Any], spaces: Spaces
-) -> tuple[Executable, Sequence[Any], Spaces]:
-    """The same call of ``jaxpr``, with the work behind its lazy arguments as part of the program."""
-    shapes = {value.shape for value in executable.graph.outputs if is_for_disk(value)}
-    shapes |= {x.shape for x in arguments if isinstance(x, DiskArray) and x.ndim}
-    if any(isinstance(x, DiskArray) for x in arguments):
-        spaces = [
-            space or ("disk" if value.shape in shapes and not regions.named_place(value) else None)
-            for value, space in zip(executable.graph.outputs, spaces)
-        ]
+def bind_call(program: Program, arguments: Sequence[Operand], asked: Sequence[Target | None]) -> BoundCall:
+    """Return a call of a program, with the work behind its lazy arguments as part of it."""
+    executable = executable_of(program)
+    on_disk = [
+        x.shape
+        for x in (*arguments, *executable.closed_over)
+        if isinstance(x, DiskArray) and x._attracts_results
+    ]
+    request = ResultRequest(asked, shapes_for_disk(executable.results, on_disk))
     operands = [x._operand() if isinstance(x, DiskArray) else x for x in arguments]
     steps = _history(_makers(operands))
     if not steps or any(step.x64 != jax.enable_x64.value for step in steps):
-        return executable, arguments, spaces
+        return BoundCall(executable, arguments, request)
     with jax.core.eval_context():
         recipe = _Recipe(steps)
-        key = recipe.key([recipe.number(x, aval) for x, aval in zip(operands, jaxpr.in_avals)])
-        known = _absorbed.setdefault(executable, {})
-        if key not in known:
-            if len(known) >= _MOST_PROGRAMS:
-                known.clear()
-            known[key] = _executable(key, jaxpr_as_fun(jaxpr))
-    return known[key], recipe.arguments, spaces
+        key = recipe.key([recipe.number(x, aval) for x, aval in zip(operands, program.jaxpr.in_avals)])
+        known = _absorbed.setdefault(executable, Recent(_MOST_PROGRAMS))
+        return BoundCall(
+            known.get(key, lambda: _executable(key, jaxpr_as_fun(program.jaxpr))), recipe.arguments, request
+        )

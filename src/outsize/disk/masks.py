@@ -8,10 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from outsize.disk.array import DiskArray, is_mask
-from outsize.disk.execution import Executable
-from outsize.disk.lazy import absorb
-from outsize.disk.means import Options
-from outsize.program.tracing import trace
+from outsize.disk.lazy import bind_call
+from outsize.engine.options import CallOptions
+from outsize.engine.placement import MemorySpace
+from outsize.ir.tracing import trace
 
 
 def select(x: DiskArray, index: Any) -> DiskArray:
@@ -27,6 +27,9 @@ def select(x: DiskArray, index: Any) -> DiskArray:
     ]
     if not any(isinstance(part, DiskArray) for part in stand_ins):
         np.broadcast_to(False, x.shape)[tuple(stand_ins)]  # NumPy says whether the shapes match
+    for mask in masks.values():  # it is used twice, and computing it again might flip an element
+        if isinstance(mask, DiskArray):
+            mask.block_until_ready()
     counts = {i: int(_run(jnp.count_nonzero, None, mask)) for i, mask in masks.items()}
 
     def pick(x: Any, masks: dict[int, Any]) -> Any:
@@ -35,10 +38,11 @@ def select(x: DiskArray, index: Any) -> DiskArray:
         ]
         return x[tuple(entry for entries in spread for entry in entries)]
 
-    return _run(pick, "disk", x, masks)
+    return _run(pick, MemorySpace.DISK, x, masks)
 
 
-def _run(f: Callable[..., Any], space: str | None, *args: Any) -> Any:
-    jaxpr = trace(f, *args).jaxpr
-    work, operands, spaces = absorb(Executable(jaxpr), jaxpr, jax.tree.leaves(args), [space])
-    return work(operands, spaces, Options.within())[0]
+def _run(f: Callable[..., Any], space: MemorySpace | None, *args: Any) -> Any:
+    return bind_call(trace(f, *args), jax.tree.leaves(args), [space]).run(CallOptions.within())[0]
+
+
+DiskArray._select = select

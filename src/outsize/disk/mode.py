@@ -1,7 +1,6 @@
 """The mode in which plain JAX takes `DiskArray`s: a trace that stands in for the evaluation trace."""
 
 import contextlib
-import functools
 import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -12,8 +11,8 @@ from jax.core import Trace, Tracer
 from jax.extend import source_info_util
 from jax.extend.core import Primitive, find_top_trace, set_current_trace
 
-from outsize.disk import settings
-from outsize.disk.settings import Size
+from outsize.engine import settings
+from outsize.engine.settings import Size
 from outsize.errors import UnsupportedError
 
 # Messages give the user's line, not one of this package.
@@ -26,15 +25,11 @@ with jax.core.eval_context():
 class _DiskTrace(Trace):
     """Receives each operation after JAX has differentiated and batched it."""
 
-    @functools.cached_property
-    def _apply(self) -> Callable[..., Any]:
-        from outsize.disk.dispatch import apply  # which makes the arrays that belong to this trace
-
-        return apply
+    apply: Callable[[Primitive, Sequence[Any], dict[str, Any]], Any]  # `dispatch` sets this
 
     def process_primitive(self, primitive: Primitive, args: Sequence[Any], params: Any, /) -> Any:
         with set_current_trace(EVALUATION):
-            return self._apply(primitive, args, params)
+            return self.apply(primitive, args, params)
 
     def stage_value(self, value: Any) -> Any:
         with set_current_trace(EVALUATION):

@@ -8,13 +8,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from outsize.disk import settings
-from outsize.disk.array import DiskArray
+from outsize.disk.array import DiskArray, from_reader
 from outsize.disk.fused import fused, space_of
 from outsize.disk.mode import is_staging, switched_on
-from outsize.disk.traits import for_disk
-from outsize.program.functions import ArgumentError
-from outsize.running import arrays
+from outsize.engine import settings
+from outsize.engine.placement import for_disk
+from outsize.ir.functions import ArgumentError
+from outsize.machine import Machine
+from outsize.runtime import arrays
+from outsize.storage import is_reader
 
 
 def _require_disk(name: str, *operands: Any) -> None:
@@ -33,7 +35,7 @@ def _to_disk(f: Callable[..., Any], options: tuple[tuple[str, Any], ...], *opera
 def _apply(name: str, f: Callable[..., Any], *operands: Any, **options: Any) -> Any:
     _require_disk(name, *operands)
     with switched_on():
-        return _to_disk(f, tuple(options.items()), *operands)
+        return _to_disk(f, tuple(options.items()), *(from_reader(x) if is_reader(x) else x for x in operands))
 
 
 def add(a: Any, b: Any) -> Any:
@@ -131,7 +133,7 @@ def materialize(a: Any) -> jax.Array:
     if is_staging() or not isinstance(a, DiskArray):
         return _to_device(a)
     a._require_room(a.dtype.itemsize)
-    if a._current.step and a.size * a.dtype.itemsize <= settings.current().budget // 4:
+    if a._current.step and a.size * a.dtype.itemsize <= Machine(settings.current().budget).results:
         return _to_device(a)  # which leaves room to compute it without a file
     source = a._checked()
     with jax.core.eval_context():

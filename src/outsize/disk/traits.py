@@ -3,40 +3,28 @@
 import functools
 import weakref
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import jax
-from jax.ad_checkpoint import checkpoint_name
-from jax.extend.core import Primitive
+from jax.core import ShapedArray
+from jax.extend.core import ClosedJaxpr, Primitive
 from jax.extend.core.primitives import jit_p
 
-from outsize.planning import regions
-from outsize.program.graph import Value, flatten, peak_bytes
-from outsize.program.staging import trace_flat
+from outsize.engine.placement import ResultType, result_types
+from outsize.ir.graph import flatten, peak_bytes
+from outsize.ir.staging import trace_flat
 
-_FOR_DISK = "outsize_disk"
-_DEAR = frozenset(["conv_general_dilated", "dot_general", "fft", "scan", "sort", "while"])
-
-
-def for_disk(x: Any) -> Any:
-    """``x``, marked to be a `DiskArray` however small if a call on `DiskArray`s returns it."""
-    return checkpoint_name(x, _FOR_DISK)
-
-
-def is_for_disk(value: Value) -> bool:
-    return value.node is not None and value.node.name == "name" and value.node.params["name"] == _FOR_DISK
+_EXPENSIVE = frozenset(["conv_general_dilated", "dot_general", "fft", "scan", "sort", "while"])
 
 
 @dataclass(frozen=True, eq=False)
 class Traits:
     """Holds no jaxpr, so that it keeps no compiled function alive."""
 
-    in_avals: tuple[Any, ...]
-    out_avals: tuple[Any, ...]
-    sizes: tuple[int, ...]  # the bytes of each result
-    spaces: tuple[str | None, ...]  # where a fused region sends each result
-    marked: frozenset[tuple[int, ...]]  # the shapes of the results that `for_disk` marks
+    in_avals: tuple[ShapedArray, ...]
+    out_avals: tuple[ShapedArray, ...]
+    results: tuple[ResultType, ...]
     primitives: frozenset[str]
     length: int  # the number of equations, with calls inlined
     has_effects: bool
@@ -44,23 +32,28 @@ class Traits:
     growth: int  # the bytes of the largest result, if that is larger than every operand
 
     @property
-    def is_dear(self) -> bool:
+    def is_expensive(self) -> bool:
         """Whether running it again costs more than reading its results."""
-        return not _DEAR.isdisjoint(self.primitives)
+        return not _EXPENSIVE.isdisjoint(self.primitives)
 
 
-def _traits_of(jaxpr: Any) -> Traits:
+@dataclass(frozen=True)
+class Call:
+    """An operation without its operands. Two are equal if they compute the same."""
+
+    traits: Traits
+    primitive: Primitive = field(compare=False)
+    params: dict[str, Any] = field(compare=False)
+    traceback: Any = field(compare=False)
+
+
+def _traits_of(jaxpr: ClosedJaxpr) -> Traits:
     graph = flatten(jaxpr)
-    sizes = tuple(value.nbytes for value in graph.outputs)
-    largest = max(sizes, default=0)
+    largest = max((value.nbytes for value in graph.outputs), default=0)
     return Traits(
         in_avals=tuple(jaxpr.in_avals),
         out_avals=tuple(jaxpr.out_avals),
-        sizes=sizes,
-        spaces=tuple(
-            v.node.params["space"] if v.node and regions.named_place(v) else None for v in graph.outputs
-        ),
-        marked=frozenset(value.shape for value in graph.outputs if is_for_disk(value)),
+        results=result_types(graph),
         primitives=frozenset(node.name for node in graph.nodes),
         length=len(graph.nodes),
         has_effects=bool(jaxpr.effects),
@@ -92,17 +85,17 @@ def describe(primitive: Primitive, args: Sequence[Any], params: dict[str, Any]) 
     return _describe.__wrapped__(*key)
 
 
-_by_jaxpr: weakref.WeakKeyDictionary[Any, Traits | None] = weakref.WeakKeyDictionary()
+_by_jaxpr: weakref.WeakKeyDictionary[ClosedJaxpr, Traits | None] = weakref.WeakKeyDictionary()
 
 
 @functools.lru_cache(maxsize=2048)
-def _describe(primitive: Primitive, params: Any, avals: tuple[Any, ...]) -> Traits | None:
+def _describe(primitive: Primitive, params: Any, avals: tuple[ShapedArray, ...]) -> Traits | None:
     if primitive.ref_primitive or not all(isinstance(aval, jax.core.ShapedArray) for aval in avals):
         return None
     return _if_on_arrays(trace_flat(functools.partial(bind, primitive, dict(params)), avals))
 
 
-def _if_on_arrays(jaxpr: Any) -> Traits | None:
+def _if_on_arrays(jaxpr: ClosedJaxpr) -> Traits | None:
     if not all(isinstance(aval, jax.core.ShapedArray) for aval in (*jaxpr.in_avals, *jaxpr.out_avals)):
         return None
     try:

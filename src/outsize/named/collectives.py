@@ -12,12 +12,12 @@ from jax.extend import linear_util
 from jax.extend.core import JaxprEqn
 
 from outsize.errors import UnsupportedError
+from outsize.ir.control_flow import checkpointed
+from outsize.ir.interpreter import Interpreter, bind, source_line
+from outsize.ir.staging import trace_flat
 from outsize.named.axes import AxisError
 from outsize.named.reductions import REDUCTIONS, is_narrow
 from outsize.named.variation import names_of, with_axes, within
-from outsize.program.control_flow import checkpointed
-from outsize.program.interpreter import Interpreter, bind, source_line
-from outsize.program.staging import trace_flat
 
 _DERIVATIVE_RULES = ("jvp_jaxpr_fun", "fwd_jaxpr_thunk")
 

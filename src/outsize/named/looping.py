@@ -15,14 +15,14 @@ from jax.extend import source_info_util
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, jaxpr_as_fun, mapped_aval
 
 from outsize.errors import UnsupportedError
+from outsize.ir import compat
+from outsize.ir.control_flow import CONTROL_FLOW
+from outsize.ir.interpreter import Interpreter, bind, source_line
+from outsize.ir.staging import trace_flat
 from outsize.named.chunks import Axis, run_pass
 from outsize.named.reductions import REDUCTIONS
 from outsize.named.ties import compared_with_their_extreme
 from outsize.named.variation import couples_elements, names_of, variables, varying_results, with_axes
-from outsize.program import compat
-from outsize.program.control_flow import CONTROL_FLOW
-from outsize.program.interpreter import Interpreter, bind, source_line
-from outsize.program.staging import trace_flat
 
 
 class Stacked(NamedTuple):

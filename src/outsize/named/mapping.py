@@ -13,16 +13,16 @@ from jax.extend.core import InconclusiveDimensionOperation, jaxpr_as_fun, mapped
 from jax.sharding import AxisType, PartitionSpec
 
 from outsize.errors import UnsupportedError
+from outsize.ir.arguments import describe_call
+from outsize.ir.functions import function_name, transformation
+from outsize.ir.staging import trace_flat
+from outsize.ir.tracing import Program, trace
 from outsize.named.axes import AxesTree, AxisError, Positions, agreed_sizes
 from outsize.named.chunks import Axis
 from outsize.named.collectives import Simplifier
 from outsize.named.looping import loop_map
 from outsize.named.resources import Resources, check_no_clash, typed_sharding
 from outsize.named.variation import is_bound, varying_results, with_axes
-from outsize.program.arguments import describe_call
-from outsize.program.functions import function_name, transformation
-from outsize.program.staging import trace_flat
-from outsize.program.tracing import Program, trace
 
 _jitted: weakref.WeakKeyDictionary[Program, Callable[..., Any]] = weakref.WeakKeyDictionary()
 

@@ -6,8 +6,8 @@ from typing import Any
 import jax.numpy as jnp
 from jax.extend.core import JaxprEqn
 
+from outsize.ir.primitives import COMPARISONS
 from outsize.named.variation import names_of, variables, within
-from outsize.program.primitives import COMPARISONS
 
 _KEEP_TIES = frozenset(
     ["sub", "div", "abs", "convert_element_type", "broadcast_in_dim", "reshape", "stop_gradient"]

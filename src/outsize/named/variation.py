@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 from jax.extend.core import JaxprEqn, Literal, jaxprs_in_params, unmapped_aval
 
-from outsize.program.interpreter import bind
-from outsize.program.staging import trace_flat
+from outsize.ir.interpreter import bind
+from outsize.ir.staging import trace_flat
 
 T = TypeVar("T")
 

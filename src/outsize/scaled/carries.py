@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax.extend.core import JaxprEqn
 
-from outsize.program import compat
+from outsize.ir import compat
 from outsize.scaled.array import assemble
 from outsize.scaled.interpreter import Scaler
 from outsize.scaled.layout import Layout

@@ -13,7 +13,7 @@ from jax import lax
 from jax.extend.core import JaxprEqn
 from jax.sharding import PartitionSpec
 
-from outsize.program.interpreter import bind
+from outsize.ir.interpreter import bind
 from outsize.scaled.array import ScaledArray
 from outsize.scaled.exponents import Factor, factor, multiplied
 from outsize.scaled.formats import is_float

@@ -9,9 +9,9 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import JaxprEqn
 
-from outsize.program import compat
-from outsize.program.control_flow import CONTROL_FLOW, checkpointed
-from outsize.program.interpreter import Interpreter, bind
+from outsize.ir import compat
+from outsize.ir.control_flow import CONTROL_FLOW, checkpointed
+from outsize.ir.interpreter import Interpreter, bind
 from outsize.scaled.array import ScaledArray, assemble
 from outsize.scaled.carries import Carries, only_contracted
 from outsize.scaled.formats import is_float

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import JaxprEqn
 
-from outsize.program.interpreter import bind
+from outsize.ir.interpreter import bind
 from outsize.scaled.array import assemble
 from outsize.scaled.exponents import factor
 from outsize.scaled.interpreter import Scaler

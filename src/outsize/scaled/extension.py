@@ -7,7 +7,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax.extend.core import JaxprEqn, Primitive
 
-from outsize.program.interpreter import Rule, bind, source_line
+from outsize.ir.interpreter import Rule, bind, source_line
 from outsize.scaled.array import ScaledArray
 from outsize.scaled.formats import ScalingError, is_float
 from outsize.scaled.interpreter import Scaler

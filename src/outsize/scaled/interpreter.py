@@ -9,7 +9,7 @@ import numpy as np
 from jax import lax
 from jax.extend.core import JaxprEqn
 
-from outsize.program.interpreter import Interpreter, bind
+from outsize.ir.interpreter import Interpreter, bind
 from outsize.scaled.array import ScaledArray
 from outsize.scaled.layout import Layout
 from outsize.scaled.report import Recorder

@@ -10,7 +10,7 @@ import numpy as np
 from jax import lax
 from jax.extend.core import JaxprEqn
 
-from outsize.program.interpreter import bind
+from outsize.ir.interpreter import bind
 from outsize.scaled.array import ScaledArray, assemble
 from outsize.scaled.exact import is_zero
 from outsize.scaled.interpreter import Scaler

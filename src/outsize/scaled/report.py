@@ -14,7 +14,7 @@ from jax import lax
 from jax.extend.core import JaxprEqn
 
 from outsize.errors import format_table
-from outsize.program.interpreter import source_line
+from outsize.ir.interpreter import source_line
 from outsize.scaled.array import ScaledArray
 
 

@@ -12,7 +12,7 @@ from jax.custom_derivatives import SymbolicZero
 from jax.extend.core import ClosedJaxpr
 
 from outsize.errors import UnsupportedError
-from outsize.program.tracing import trace
+from outsize.ir.tracing import trace
 from outsize.scaled.array import ScaledArray, assemble, is_scaled
 from outsize.scaled.formats import is_float
 from outsize.scaled.interpreter import Scaler

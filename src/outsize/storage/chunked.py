@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from outsize import meter
 from outsize.storage import boxes
 from outsize.storage.base import Index, Layout, Source
 from outsize.storage.boxes import WORKSPACE, Shape
@@ -57,12 +58,22 @@ class ChunkedSource(Source):
     def read(self, start: Index, out: np.ndarray, copy: Copy = boxes.narrow) -> None:
         with self.decoding() as decode:
             for corner, place in boxes.cut(start, out.shape, self.cell):
+                self._count(corner, out[place].shape)
                 copy(decode(corner, out[place].shape), out[place], self.name)
 
     def take(self, rows: np.ndarray, start: Index, out: np.ndarray, copy: Copy = boxes.narrow) -> None:
         with self.decoding() as decode:
             for corner, size, wanted, place in boxes.cut_rows(rows, start, out.shape[1:], self.cell):
+                self._count(corner, size)
                 copy(decode(corner, size)[wanted], out[place], self.name)
+
+    def _count(self, start: Shape, size: Shape) -> None:
+        """Tell the meter of the whole chunks that a box meets."""
+        axes = zip(start, size, self.layout.chunks or [1] * len(size), self.shape)
+        touched = [
+            min(-(-(at + n) // chunk) * chunk, length) - at // chunk * chunk for at, n, chunk, length in axes
+        ]
+        meter.count(bytes_read=boxes.count_bytes(touched, self.dtype))
 
 
 class IndexedSource(ChunkedSource):

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from outsize import meter
 from outsize.errors import StorageError, format_bytes
 from outsize.storage import system
 
@@ -115,6 +116,7 @@ class File:
 
 
 def read_into(descriptor: int, memory: memoryview, offset: int) -> None:
+    meter.count(bytes_read=len(memory))
     while memory:
         count = os.preadv(descriptor, [memory[: 2**30]], offset)  # macOS refuses 2 GiB at once
         if count == 0:
@@ -123,6 +125,7 @@ def read_into(descriptor: int, memory: memoryview, offset: int) -> None:
 
 
 def write_from(descriptor: int, memory: memoryview, offset: int) -> None:
+    meter.count(bytes_written=len(memory))
     while memory:
         count = os.pwrite(descriptor, memory[: 2**30], offset)
         memory, offset = memory[count:], offset + count

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.lib.array_utils import byte_bounds
 from numpy.typing import DTypeLike
 
+from outsize import meter
 from outsize.storage import boxes, pages
 from outsize.storage.base import Index, Layout, Loan, Sink, Source
 from outsize.storage.boxes import ALIGNMENT, WINDOW, WORKSPACE
@@ -51,6 +52,7 @@ class MemorySource(Source):
     def read(self, start: Index, out: np.ndarray) -> None:
         box = np.asarray(self.array)[boxes.slices(start, out.shape)]
         if self._private is not None:
+            meter.count(bytes_read=box.nbytes)
             return self._private.copy(box, out, self.name)
         if self._map is None:
             return boxes.narrow(box, out, self.name)
@@ -80,6 +82,7 @@ class MemorySource(Source):
     def _borrow(self, box: np.ndarray) -> Loan:
         """A box of the map, with its pages loaded until it is released."""
         self.check()
+        meter.count(bytes_read=box.nbytes)
         again = pages.map_again(box)
         loan = MappedLoan(box if again is None else again)
         with reading(self.path or Path(self.name)):

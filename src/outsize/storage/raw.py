@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
+from outsize import meter
 from outsize.errors import StorageError, format_bytes
 from outsize.storage import boxes, pages, system, transfer
 from outsize.storage.base import Index, Layout, Loan, Sink, Source
@@ -109,6 +110,7 @@ class RawSource(Source):
                     return None
                 pages.load_pages(*byte_bounds(memory))
             unless_lent.pop_all()
+        meter.count(bytes_read=nbytes)
         return MappedLoan(memory.view(self.dtype).reshape(size), bar)
 
     def take(self, rows: np.ndarray, start: Index, out: np.ndarray) -> None:

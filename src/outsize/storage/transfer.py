@@ -14,6 +14,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from outsize import meter
 from outsize.storage import system
 from outsize.storage.boxes import WINDOW, Slices, as_bytes, c_strides, dot, narrow, tiles
 from outsize.storage.files import read_into, write_from
@@ -66,12 +67,14 @@ class _Window:
 
     def read(self, descriptor: int) -> None:
         memory, length, preadv = self.memory, self.length, os.preadv
+        meter.count(bytes_read=length * len(self.offsets))
         for at, offset in zip(range(0, len(memory), length), self.offsets):
             if preadv(descriptor, [memory[at : at + length]], offset) != length:
                 read_into(descriptor, memory[at : at + length], offset)
 
     def write(self, descriptor: int) -> None:
         memory, length, pwrite = self.memory, self.length, os.pwrite
+        meter.count(bytes_written=length * len(self.offsets))
         for at, offset in zip(range(0, len(memory), length), self.offsets):
             if pwrite(descriptor, memory[at : at + length], offset) != length:
                 write_from(descriptor, memory[at : at + length], offset)

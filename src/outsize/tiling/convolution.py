@@ -2,13 +2,14 @@
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from jax import Array
+from jax.typing import ArrayLike
 
-from outsize.program.graph import Node
+from outsize.ir.graph import DType, Node
 from outsize.tiling import widening
 from outsize.tiling.elementwise import decoded
 from outsize.tiling.reductions import accumulator_dtype, combining, neutral
@@ -17,10 +18,11 @@ from outsize.tiling.rules import (
     INDEXING,
     MULTIPLY_ADD,
     Axis,
-    Cell,
+    Domain,
     Factor,
+    Flow,
     Kind,
-    Tile,
+    TileContext,
     Tiling,
     parallel,
     rule,
@@ -57,10 +59,12 @@ class Window(NamedTuple):
     def needed(self, results: Span, taps: Span | None = None) -> Span:
         return unpadded(self.covered(results, taps), self.padding[0], self.base_dilation, self.length)
 
-    def gathered(self, tile: Tile, x: Array, operand: int, axis: int, covered: Span, fill: Any) -> Array:
+    def gathered(
+        self, tile: TileContext, x: Array, operand: int, axis: int, covered: Span, fill: ArrayLike
+    ) -> Array:
         """An operand's tile with its padding and dilation written out along ``axis``."""
         x, have = tile.masked(x, operand, [axis], fill), tile.boxes[operand][axis]
-        return padded(tile.site, x, fill, axis, have, covered, self.padding[0], self.base_dilation)
+        return padded(tile.coords, x, fill, axis, have, covered, self.padding[0], self.base_dilation)
 
 
 def _windows(*columns: Any) -> list[Window]:
@@ -92,19 +96,19 @@ def convolution(node: Node) -> Tiling | None:
     for axis in [result_axes[1]] * (by_feature or by_batch) + [result_axes[0]] * by_batch:
         factors[axis] = Factor(result.shape[axis], Kind.WHOLE)
 
-    def seen(i: int) -> Callable[[Cell], Span]:
-        return lambda cell: windows[i].needed(cell[result_axes[2 + i]], cell[taps[i]])
+    def seen(i: int) -> Callable[[Domain], Span]:
+        return lambda domain: windows[i].needed(domain[result_axes[2 + i]], domain[taps[i]])
 
     image_map: list[Axis] = [None if by_batch else result_axes[0], None if by_feature else features]
     image_map += map(seen, range(len(windows)))
     kernel_map = [result_axes[1], features, *taps]
 
-    def convolve(tile: Tile, x: Array, k: Array, dtype: Any = result.dtype) -> list[Array]:
+    def convolve(tile: TileContext, x: Array, k: Array, dtype: DType = result.dtype) -> list[Array]:
         x, k = decoded(x), tile.masked(decoded(k), 1, kernel_axes[1:], 0)
         x = tile.masked(x, 0, [image_axes[1]], 0)
         padding, dilation = list(params["padding"]), list(params["lhs_dilation"])
         for i, window in enumerate(windows):
-            spans = tile.cell[result_axes[2 + i]], tile.cell[taps[i]]
+            spans = tile.domain[result_axes[2 + i]], tile.domain[taps[i]]
             covered, axis = window.covered(*spans), image_axes[2 + i]
             uncut = spans == (whole(result.shape[result_axes[2 + i]]), whole(window.width))
             if not uncut or tile.boxes[0][axis] != whole(window.length):
@@ -129,6 +133,7 @@ def convolution(node: Node) -> Tiling | None:
         combining("sum", functools.partial(convolve, dtype=accumulator_dtype(result.dtype)), result.dtype),
         cost=4 * MULTIPLY_ADD,
         workspace=4,
+        flow=Flow.SUMS,
     )
 
 
@@ -146,18 +151,18 @@ def pooling(node: Node) -> Tiling | None:
         return None
     count = sum(value.ndim > 0 for value in node.inputs)
 
-    def fills(operands: Any) -> Any:
+    def fills(operands: Sequence[Array]) -> Sequence[ArrayLike]:
         dtype = operands[0].dtype
         if node.name == "select_and_gather_add":
             return 0, neutral("max" if node.params["select_prim"].name == "ge" else "min", dtype)
         return operands[count:] or [neutral(node.name.removeprefix("reduce_window_"), dtype)]
 
-    def emit(tile: Tile, *operands: Array) -> list[Array]:
+    def emit(tile: TileContext, *operands: Array) -> list[Array]:
         arrays = list(operands[:count])
         padding, dilation = list(node.params["padding"]), list(node.params["base_dilation"])
         for axis, window in windows.items():
-            if tile.cell[axis] != whole(result.shape[axis]) or tile.boxes[0][axis] != whole(window.length):
-                covered = window.covered(tile.cell[axis])
+            if tile.domain[axis] != whole(result.shape[axis]) or tile.boxes[0][axis] != whole(window.length):
+                covered = window.covered(tile.domain[axis])
                 for i, fill in enumerate(fills(operands)):
                     arrays[i] = window.gathered(tile, arrays[i], i, axis, covered, fill)
                 padding[axis], dilation[axis] = (0, 0), 1
@@ -170,7 +175,9 @@ def pooling(node: Node) -> Tiling | None:
         [range(result.ndim)] * len(node.outputs),
         emit,
         cost=4 * ARITHMETIC * math.prod(window.width for window in windows.values()),
-        selects=node.name != "reduce_window_sum",
+        flow={"reduce_window_sum": Flow.SUMS, "select_and_gather_add": Flow.JUMPS}.get(
+            node.name, Flow.SELECTS
+        ),
     )
 
 
@@ -192,18 +199,20 @@ def pooling_gradient(node: Node) -> Tiling | None:
     def seen(axis: int, span: Span) -> Span:
         return span if span == whole(operand.shape[axis]) else windows[axis].needed(touching(axis, span))
 
-    def emit(tile: Tile, cotangent: Array, x: Array) -> list[Array]:
+    def emit(tile: TileContext, cotangent: Array, x: Array) -> list[Array]:
         padding, cut = list(node.params["padding"]), {}
         for axis, window in windows.items():
-            if tile.cell[axis] != whole(window.length):
+            if tile.domain[axis] != whole(window.length):
                 cut[axis] = window.covered(tile.boxes[0][axis])
                 x, padding[axis] = window.gathered(tile, x, 1, axis, cut[axis], fill), (0, 0)
         (result,) = tile.bind(tile.masked(cotangent, 0, list(cut), 0), x, padding=tuple(padding))
         for axis, covered in cut.items():  # elements that no window covers get zero
             result = padded(
-                tile.site, result, 0, axis, covered, tile.cell[axis], -windows[axis].padding[0], 1
+                tile.coords, result, 0, axis, covered, tile.domain[axis], -windows[axis].padding[0], 1
             )
         return [result]
 
     operands = [windowed(node, {a: functools.partial(f, a) for a in windows}) for f in (touching, seen)]
-    return Tiling(parallel(operand.shape), operands, [range(operand.ndim)], emit, cost=2 * INDEXING)
+    return Tiling(
+        parallel(operand.shape), operands, [range(operand.ndim)], emit, cost=2 * INDEXING, flow=Flow.JUMPS
+    )

@@ -1,24 +1,20 @@
 """Primitives that treat each element by itself."""
 
-from collections.abc import Callable
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from outsize.program.graph import Node
-from outsize.program.primitives import COMPARISONS, ELEMENTWISE
+from outsize.ir.graph import Node
+from outsize.ir.primitives import COMPARISONS, ELEMENTWISE
 from outsize.tiling.rules import (
     ARITHMETIC,
     TRANSCENDENTAL,
-    Scope,
-    Tile,
+    Flow,
+    TileContext,
     Tiling,
     along,
     batched,
-    expansion,
     parallel,
     rule,
 )
@@ -27,6 +23,8 @@ from outsize.tiling.rules import (
 BOUNDARY = "fused_boundary"
 _CHOICES = frozenset({"select_n", "max", "min", "neg", "abs", "convert_element_type"})
 _CHEAP = COMPARISONS | _CHOICES | {"add", "add_any", "sub", "mul", "and", "or", "not", "xor", "square"}
+_BASIC = frozenset({"add", "add_any", "sub", "mul", "div", "square"})
+_STEPS = COMPARISONS | {"ceil", "floor", "reduce_precision", "rem", "round"}
 
 
 @rule(*ELEMENTWISE)
@@ -41,15 +39,26 @@ def elementwise(node: Node) -> Tiling:
         parallel(shape),
         operands,
         [range(len(shape))] * len(node.outputs),
-        emit=_convert if node.name == "convert_element_type" else Tile.bind,
+        emit=_convert if node.name == "convert_element_type" else TileContext.bind,
         cost=ARITHMETIC if node.name in _CHEAP else TRANSCENDENTAL,
-        moves=node.name in _CHOICES,
-        compares=node.name in COMPARISONS,
-        contrasts=node.name in ("sub", "div"),
+        flow=_flow(node),
     )
 
 
-def _convert(tile: Tile, x: Array) -> list[Array]:
+def _flow(node: Node) -> Flow:
+    if node.name == "convert_element_type" and not jnp.issubdtype(node.outputs[0].dtype, jnp.inexact):
+        return Flow.JUMPS if jnp.issubdtype(node.inputs[0].dtype, jnp.inexact) else Flow.COPIES
+    if node.name in _STEPS:
+        # Whether a value is a NaN or an infinity does not turn on its last bit.
+        finds_nan = len(node.inputs) == 2 and node.inputs[0] is node.inputs[1]
+        finds_infinity = any(v.literal is not None and np.isinf(v.literal) for v in node.inputs)
+        return Flow.SMOOTH if finds_nan or finds_infinity else Flow.JUMPS
+    if node.name in _CHOICES or node.name in ("clamp", "real", "imag"):
+        return Flow.COPIES
+    return Flow.ROUNDS if node.name in _BASIC else Flow.SMOOTH
+
+
+def _convert(tile: TileContext, x: Array) -> list[Array]:
     return tile.bind(decoded(x))
 
 
@@ -68,22 +77,24 @@ def decoded(x: Array) -> Array:
 @rule("bitcast_convert_type")
 def bitcast(node: Node) -> Tiling:
     """Parallel along every axis but the one that holds the parts of a wider type."""
-    return batched(node, min(node.inputs[0].ndim, node.outputs[0].ndim))
+    return batched(node, min(node.inputs[0].ndim, node.outputs[0].ndim), flow=Flow.JUMPS)
 
 
 @rule("store", "result", BOUNDARY)
 def copy(node: Node) -> Tiling:
-    return along(node, {}, emit=lambda tile, x: [x], cost=0, moves=True)
+    return along(node, {}, emit=lambda tile, x: [x], cost=0, flow=Flow.COPIES)
 
 
-@expansion(
-    "copy", "device_put", "layout_constraint", "name", "optimization_barrier", "random_clone", "relayout",
-    "reshard", "sharding_constraint", "stage", "stop_gradient",
-)  # fmt: skip
-def identity(node: Node, scope: Scope) -> Callable[..., Any]:
-    """Dropped, since it changes no value."""
-    return _same
+@rule("optimization_barrier")
+def barrier(node: Node) -> Tiling | None:
+    """Parallel along every axis. Every use of its result sees the same bits."""
+    return along(node, {}, flow=Flow.JUMPS) if len(node.inputs) == 1 else None
 
 
-def _same(*operands: Array) -> tuple[Array, ...]:
-    return operands
+@rule("rounded")
+def rounded(node: Node) -> Tiling:
+    def emit(tile: TileContext, x: Array) -> list[Array]:
+        bits = lax.bitcast_convert_type(x, np.dtype(f"int{8 * x.dtype.itemsize}"))
+        return [lax.bitcast_convert_type(bits ^ tile.coords.zero.astype(bits.dtype), x.dtype)]
+
+    return along(node, {}, emit=emit, flow=Flow.COPIES)

@@ -1,22 +1,32 @@
 """Gathers and scatters within tiles."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from outsize.program.graph import Node
+from outsize.ir.graph import Node
 from outsize.tiling.limits import require_count_fits
 from outsize.tiling.reductions import accumulator_dtype, combining, neutral
-from outsize.tiling.rules import INDEXING, Axis, Factor, Kind, Reduction, Tile, Tiling, parallel, rule
+from outsize.tiling.rules import (
+    INDEXING,
+    Axis,
+    Factor,
+    Flow,
+    Kind,
+    Reduction,
+    TileContext,
+    Tiling,
+    parallel,
+    rule,
+)
 from outsize.tiling.slices import clamped
 from outsize.tiling.spans import whole
 
 Mode = lax.GatherScatterMode
 # Each scatter, the combiner of its partial results, and the function that applies it.
-SCATTERS: dict[str, tuple[str | None, Any]] = {
+SCATTERS: dict[str, tuple[str | None, Callable[..., Array]]] = {
     "scatter": (None, lax.scatter),
     "scatter-add": ("sum", lax.scatter_add),
     "scatter-sub": ("sum", lax.scatter_sub),
@@ -81,12 +91,12 @@ def gather(node: Node) -> Tiling | None:
     def tile_sizes(x: Array) -> tuple[int, ...]:
         return tuple(x.shape[a] if a in windows and a not in indexed else n for a, n in enumerate(sizes))
 
-    def emit(tile: Tile, x: Array, rows: Array) -> list[Array]:
+    def emit(tile: TileContext, x: Array, rows: Array) -> list[Array]:
         return tile.bind(x, rows, slice_sizes=tile_sizes(x), indices_are_sorted=False, unique_indices=False)
 
-    def partial(tile: Tile, x: Array, rows: Array) -> list[Array]:
+    def partial(tile: TileContext, x: Array, rows: Array) -> list[Array]:
         columns, valid = bounded(rows, [operand.shape[axis] - sizes[axis] for axis in indexed])
-        local = jnp.stack([c - tile.site.start(tile.boxes[0][a]) for c, a in zip(columns, indexed)], -1)
+        local = jnp.stack([c - tile.coords.start(tile.boxes[0][a]) for c, a in zip(columns, indexed)], -1)
         _, found = bounded(local, [x.shape[axis] - sizes[axis] for axis in indexed])
         values = lax.gather(x, local, numbers, tile_sizes(x), mode=Mode.CLIP)
         return [filled(node, values, valid), lax.broadcast_in_dim(found, values.shape, batch)]
@@ -98,8 +108,8 @@ def gather(node: Node) -> Tiling | None:
         emit,
         Reduction(partial, _latest, 2),
         cost=INDEXING,
-        sparse=range(result.ndim, len(factors)),
-        selects=True,
+        free_factors=range(result.ndim, len(factors)),
+        flow=Flow.SELECTS,
     )
 
 
@@ -145,20 +155,20 @@ def scatter(node: Node) -> Tiling | None:
     if node.name == "scatter-add" and not batching:
         require_count_fits(node, updates, indices.size // len(indexed))
 
-    def local(tile: Tile, rows: Array) -> Array:
+    def local(tile: TileContext, rows: Array) -> Array:
         columns, valid = bounded(rows, [operand.shape[axis] - sizes[axis] for axis in indexed])
         valid |= node.params["mode"] == Mode.CLIP
         valid = tile.masked(valid, 1, others(valid.ndim, list(batching)), False)
-        starts = [tile.site.start(tile.cell[axis]) for axis in indexed]
+        starts = [tile.coords.start(tile.domain[axis]) for axis in indexed]
         return jnp.stack([jnp.where(valid, column - start, -1) for column, start in zip(columns, starts)], -1)
 
-    def emit(tile: Tile, x: Array, rows: Array, values: Array) -> list[Array]:
-        if all(tile.cell[axis] == whole(operand.shape[axis]) for axis in indexed):
+    def emit(tile: TileContext, x: Array, rows: Array, values: Array) -> list[Array]:
+        if all(tile.domain[axis] == whole(operand.shape[axis]) for axis in indexed):
             return tile.bind(x, rows, values, indices_are_sorted=False, unique_indices=False)
         changes = {"indices_are_sorted": False, "unique_indices": False, "mode": Mode.FILL_OR_DROP}
         return tile.bind(x, local(tile, rows), values, **changes)
 
-    def partial(tile: Tile, x: Array, rows: Array, values: Array) -> list[Array]:
+    def partial(tile: TileContext, x: Array, rows: Array, values: Array) -> list[Array]:
         rows = local(tile, rows)
         if combiner is None:
             pairs = (x, values), (jnp.zeros(x.shape, bool), jnp.ones(values.shape, bool))
@@ -174,6 +184,6 @@ def scatter(node: Node) -> Tiling | None:
         emit,
         combining(combiner, partial, operand.dtype) if combiner else Reduction(partial, _latest, 2),
         cost=2 * INDEXING,
-        sparse=indexed,
-        selects=combiner not in ("sum", "prod"),
+        free_factors=indexed,
+        flow=Flow.SUMS if combiner in ("sum", "prod") else Flow.SELECTS,
     )

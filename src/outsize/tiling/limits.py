@@ -1,14 +1,12 @@
 """Refusals of integer results that would wrap."""
 
-from typing import Any
-
 import numpy as np
 
 from outsize.errors import UnsupportedError
-from outsize.program.graph import Node, Value
+from outsize.ir.graph import DType, Node, Value
 
 
-def require_index_fits(node: Node, largest: int, dtype: Any) -> None:
+def require_index_fits(node: Node, largest: int, dtype: DType) -> None:
     """Refuse an index or a count that JAX's default integer might not hold."""
     if dtype == np.int32 and largest > np.iinfo(np.int32).max:
         raise UnsupportedError(

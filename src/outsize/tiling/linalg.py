@@ -2,14 +2,11 @@
 
 import functools
 import math
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Sequence
 
-import jax.numpy as jnp
-from jax import Array, lax
-from jax.extend.core import jaxpr_as_fun
+from jax import Array
 
-from outsize.program.graph import Node
+from outsize.ir.graph import DType, Node
 from outsize.tiling import widening
 from outsize.tiling.elementwise import decoded
 from outsize.tiling.reductions import accumulator_dtype, combining
@@ -17,17 +14,15 @@ from outsize.tiling.rules import (
     MULTIPLY_ADD,
     TRANSCENDENTAL,
     Factor,
+    Flow,
     Kind,
-    Scope,
-    Tile,
+    TileContext,
     Tiling,
     batched,
-    expansion,
     parallel,
     rule,
 )
 
-_QR_BLOCK_BYTES = 2**18
 _LARGEST_RADIX = 100
 
 
@@ -43,12 +38,12 @@ def dot(node: Node) -> Tiling:
         operands.append([shared[axis] if axis in shared else next(free) for axis in range(value.ndim)])
     factors = parallel(result.shape) + [Factor(node.inputs[0].shape[a], Kind.REDUCED) for a in contracted[0]]
 
-    def product(tile: Tile, sides: Any, dtype: Any) -> Array:
+    def product(tile: TileContext, sides: Sequence[Array], dtype: DType) -> Array:
         bind = functools.partial(tile.bind, preferred_element_type=dtype)
         widen = functools.partial(widening.for_matmul, numbers=(contracted, batch))
         return widening.on_any_platform(bind, list(map(decoded, sides)), dtype, widen)[0]
 
-    def partial(tile: Tile, *sides: Array) -> list[Array]:
+    def partial(tile: TileContext, *sides: Array) -> list[Array]:
         masked = [tile.masked(x, side, contracted[side], 0) for side, x in enumerate(sides)]
         return [product(tile, masked, accumulator_dtype(result.dtype))]
 
@@ -60,6 +55,7 @@ def dot(node: Node) -> Tiling:
         combining("sum", partial, result.dtype),
         cost=MULTIPLY_ADD,
         workspace=0.125,
+        flow=Flow.SUMS,
     )
 
 
@@ -109,64 +105,3 @@ def triangular_solve(node: Node) -> Tiling:
     factors = parallel([*sides.shape[:count], sides.shape[-1 if left else -2]])
     operands = [[*range(count), None, None], axes]
     return Tiling(factors, operands, [axes], cost=MULTIPLY_ADD * triangle.shape[-1] ** 2, workspace=0.5)
-
-
-@expansion("custom_linear_solve")
-def linear_solve(node: Node, scope: Scope) -> Callable[..., Any]:
-    """Its solver, inlined."""
-    counts = node.params["const_lengths"]
-    first = counts.matvec + counts.vecmat
-    solve = jaxpr_as_fun(node.params["jaxprs"].solve)
-    return lambda *operands: solve(*operands[first : first + counts.solve], *operands[sum(counts) :])
-
-
-def _is_large_and_tall(rows: int, columns: int, node: Node, scope: Scope) -> bool:
-    return rows >= 4 * columns and scope.is_large(rows * columns * node.inputs[0].dtype.itemsize)
-
-
-@expansion("qr")
-def tall_qr(node: Node, scope: Scope) -> Callable[..., Any] | None:
-    """A tall matrix by TSQR, with LAPACK's signs."""
-    *batch, rows, columns = node.inputs[0].shape
-    if node.params["full_matrices"] or node.params["pivoting"]:
-        return None
-    if not _is_large_and_tall(rows, columns, node, scope):
-        return None
-    room = min(scope.budget // 64, _QR_BLOCK_BYTES) // (columns * node.inputs[0].dtype.itemsize)
-    height = min(max(room, 2 * columns), rows - columns)
-    count = -(-(rows - columns) // height)
-
-    # Householder's method takes its signs from the top rows. They enter the last factorisation as
-    # they are, and the others only rotated, so it makes the choices that it would on the whole matrix.
-    def factorise(a: Array) -> tuple[Array, Array]:
-        top, rest = a[..., :columns, :], a[..., columns:, :]
-        rest = jnp.pad(rest, [(0, 0)] * len(batch) + [(0, count * height - (rows - columns)), (0, 0)])
-        bases, triangles = lax.linalg.qr(rest.reshape(*batch, count, height, columns), full_matrices=False)
-        stacked = jnp.concatenate([top, triangles.reshape(*batch, -1, columns)], -2)
-        mixing, r = lax.linalg.qr(stacked, full_matrices=False)
-        lower = jnp.matmul(bases, mixing[..., columns:, :].reshape(triangles.shape), precision="highest")
-        lower = lower.reshape(*batch, -1, columns)[..., : rows - columns, :]
-        return jnp.concatenate([mixing[..., :columns, :], lower], -2), r
-
-    return factorise
-
-
-@expansion("svd")
-def thin_svd(node: Node, scope: Scope) -> Callable[..., Any] | None:
-    """The thin SVD of a tall or wide matrix through its QR; vectors agree up to sign."""
-    rows, columns = node.inputs[0].shape[-2:]
-    vectors = node.params["compute_uv"]
-    if (vectors and node.params["full_matrices"]) or node.params["subset_by_index"]:
-        return None
-    if not _is_large_and_tall(max(rows, columns), min(rows, columns), node, scope):
-        return None
-
-    def decompose(a: Array) -> Any:
-        q, r = lax.linalg.qr(a if rows > columns else a.mT, full_matrices=False)
-        if not vectors:
-            return lax.linalg.svd(r, compute_uv=False)
-        u, s, vt = lax.linalg.svd(r, full_matrices=False)
-        u = jnp.matmul(q, u, precision="highest")
-        return (s, u, vt) if rows > columns else (s, vt.mT, u.mT)
-
-    return decompose

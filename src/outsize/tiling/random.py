@@ -8,9 +8,9 @@ import numpy as np
 from jax import Array, lax
 from jax.extend.random import threefry2x32_p
 
-from outsize.program.graph import Node
+from outsize.ir.graph import Node
 from outsize.tiling.elementwise import elementwise
-from outsize.tiling.rules import INDEXING, Tile, Tiling, batched, parallel, rule
+from outsize.tiling.rules import INDEXING, TileContext, Tiling, batched, parallel, rule
 
 
 @rule("random_bits", "random_split")
@@ -22,14 +22,14 @@ def counted(node: Node) -> Tiling:
         # Some other generators draw a whole batch from its first key.
         return batched(node, key.ndim if key.dtype.name == "key<fry>" else 0, cost=cost * math.prod(shape))
 
-    def emit(tile: Tile, keys: Array) -> list[Array]:
-        site = tile.site
-        unsigned = np.dtype(f"uint{8 * site.index_dtype.itemsize}")
+    def emit(tile: TileContext, keys: Array) -> list[Array]:
+        coords = tile.coords
+        unsigned = np.dtype(f"uint{8 * coords.index_dtype.itemsize}")
         flat = jnp.zeros(tile.shape, unsigned)
         for axis, length in enumerate(shape, key.ndim):
-            flat = flat * unsigned.type(length) + site.positions(tile.cell[axis], tile.shape, axis).astype(
-                unsigned
-            )
+            flat = flat * unsigned.type(length) + coords.positions(
+                tile.domain[axis], tile.shape, axis
+            ).astype(unsigned)
         high = (flat >> 32).astype(np.uint32) if unsigned.itemsize == 8 else jnp.zeros_like(flat)
         data = jax.random.key_data(keys)
         words = [lax.broadcast_in_dim(data[..., i], tile.shape, range(key.ndim)) for i in range(2)]
@@ -41,7 +41,9 @@ def counted(node: Node) -> Tiling:
         return [(first ^ second).astype(result.dtype)]
 
     axes = range(result.ndim)
-    return Tiling(parallel(result.shape), [axes[: key.ndim]], [axes], emit, cost=cost, reach=math.prod(shape))
+    return Tiling(
+        parallel(result.shape), [axes[: key.ndim]], [axes], emit, cost=cost, max_index=math.prod(shape)
+    )
 
 
 @rule("random_wrap", "random_unwrap", "random_seed")

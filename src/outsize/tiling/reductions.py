@@ -1,7 +1,7 @@
 """Primitives that combine the elements along some axes."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -10,12 +10,12 @@ import numpy as np
 from jax import Array, lax
 from jax.extend.core import jaxpr_as_fun
 
-from outsize.program import compat
-from outsize.program.graph import Node
+from outsize.ir import compat
+from outsize.ir.graph import DType, Node
 from outsize.tiling.limits import require_count_fits, require_index_fits
-from outsize.tiling.rules import ARITHMETIC, Kind, Reduction, Tile, Tiling, along, rule
+from outsize.tiling.rules import ARITHMETIC, Emit, Flow, Kind, Reduction, TileContext, Tiling, along, rule
 
-COMBINERS: dict[str, Any] = {
+COMBINERS: dict[str, Callable[[Array, Array], Array]] = {
     "sum": jnp.add,
     "prod": jnp.multiply,
     "max": lax.max,
@@ -26,7 +26,7 @@ COMBINERS: dict[str, Any] = {
 }
 
 
-def neutral(combiner: str, dtype: Any) -> np.ndarray:
+def neutral(combiner: str, dtype: DType) -> np.ndarray:
     """The element that a combiner leaves others unchanged with."""
     if combiner in ("max", "min"):
         if dtype == np.bool_:
@@ -39,12 +39,12 @@ def neutral(combiner: str, dtype: Any) -> np.ndarray:
     return np.asarray({"prod": 1, "and": -1}.get(combiner, 0)).astype(dtype)
 
 
-def accumulator_dtype(dtype: Any) -> Any:
+def accumulator_dtype(dtype: DType) -> DType:
     """Sums across tiles are never held in less than float32."""
     return np.dtype(np.float32) if jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize < 4 else dtype
 
 
-def combining(combiner: str, partial: Any, dtype: Any) -> Reduction:
+def combining(combiner: str, partial: Emit, dtype: DType) -> Reduction:
     """The reduction whose state is its results, combined elementwise."""
 
     def merge(lower: Sequence[Array], higher: Sequence[Array]) -> list[Array]:
@@ -66,20 +66,19 @@ def simple(node: Node) -> Tiling:
     if combiner == "sum":
         require_count_fits(node, operand, math.prod(operand.shape[axis] for axis in axes))
     selects = combiner in ("max", "min")
+    flow = Flow.SELECTS if selects else Flow.SUMS
 
-    def emit(tile: Tile, x: Array) -> list[Array]:
+    def emit(tile: TileContext, x: Array) -> list[Array]:
         (result,) = tile.bind(x)
         if selects and compat.REDUCTIONS_DROP_NAN and jnp.issubdtype(x.dtype, jnp.floating):
             result = jnp.where(jnp.isnan(x).any(axes), np.asarray(np.nan).astype(x.dtype), result)
         return [result]
 
-    def partial(tile: Tile, x: Array) -> list[Array]:
+    def partial(tile: TileContext, x: Array) -> list[Array]:
         x = x.astype(accumulator_dtype(x.dtype))
         return emit(tile, tile.masked(x, 0, axes, neutral(combiner, x.dtype)))
 
-    return reducing(
-        node, axes, emit=emit, reduction=combining(combiner, partial, operand.dtype), selects=selects
-    )
+    return reducing(node, axes, emit=emit, reduction=combining(combiner, partial, operand.dtype), flow=flow)
 
 
 @rule("argmax", "argmin")
@@ -90,17 +89,19 @@ def position_of_extreme(node: Node) -> Tiling:
     combiner = node.name.removeprefix("arg")
     beats = jnp.greater if combiner == "max" else jnp.less
 
-    def partial(tile: Tile, x: Array) -> list[Array]:
+    def partial(tile: TileContext, x: Array) -> list[Array]:
         x = tile.masked(x, 0, [axis], neutral(combiner, x.dtype))
         (index,) = tile.bind(x, index_dtype=np.dtype(np.int32))
         best = jnp.take_along_axis(x, jnp.expand_dims(index, axis), axis, mode="promise_in_bounds")
-        return [(index + tile.site.start(tile.cell[axis])).astype(dtype), best.squeeze(axis)]
+        return [(index + tile.coords.start(tile.domain[axis])).astype(dtype), best.squeeze(axis)]
 
     def merge(lower: Sequence[Array], higher: Sequence[Array]) -> list[Array]:
         wins = beats(higher[1], lower[1]) | ((higher[1] != higher[1]) & (lower[1] == lower[1]))
         return [jnp.where(wins, b, a) for a, b in zip(lower, higher)]
 
-    return reducing(node, [axis], reduction=Reduction(partial, merge, 3), cost=4 * ARITHMETIC)
+    return reducing(
+        node, [axis], reduction=Reduction(partial, merge, 3), cost=4 * ARITHMETIC, flow=Flow.JUMPS
+    )
 
 
 @rule("reduce")
@@ -122,11 +123,13 @@ def general(node: Node) -> Tiling:
             mapped = jax.vmap(mapped)
         return mapped(list(lower), list(higher))
 
-    def partial(tile: Tile, *operands: Array) -> list[Array]:
+    def partial(tile: TileContext, *operands: Array) -> list[Array]:
         met = tile.masked(jnp.ones(operands[0].shape, bool), 0, axes, False)
         state = lax.reduce([*operands[:count], met], [*operands[count:], np.False_], merge_scalars, axes)
         return merge([jnp.broadcast_to(x, tile.shape) for x in (*operands[count:], tile.is_first)], state)
 
-    tiling = reducing(node, axes, reduction=Reduction(partial, merge, 2), cost=4 * ARITHMETIC, selects=True)
+    tiling = reducing(
+        node, axes, reduction=Reduction(partial, merge, 2), cost=4 * ARITHMETIC, flow=Flow.SELECTS
+    )
     tiling.operands = [*tiling.operands[:count], *[[]] * count]
     return tiling

@@ -1,4 +1,4 @@
-"""How a primitive splits into tiles, and the registries that hold such descriptions."""
+"""The description of how a node splits into tiles, and the registry of the rules that give one."""
 
 import contextlib
 import enum
@@ -9,15 +9,26 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-import jax.numpy as jnp
 from jax import Array
+from jax.typing import ArrayLike
 
-from outsize.program.graph import Node, Value, inner_bytes
-from outsize.tiling.site import Site
+from outsize.ir.graph import Node, Value, inner_bytes
+from outsize.tiling.coords import TileCoords
 from outsize.tiling.spans import Box, Span, whole
 
-# Seconds for one element, on one core. Only the ratios to each other and to I/O matter.
-ARITHMETIC, TRANSCENDENTAL, MULTIPLY_ADD, INDEXING = 1e-10, 5e-10, 4e-11, 1e-9
+# The work for one element, in additions.
+ARITHMETIC, TRANSCENDENTAL, MULTIPLY_ADD, INDEXING = 1, 5, 0.4, 10
+
+
+class Flow(enum.Enum):
+    """What becomes of a difference in the last bit of an operand. See `outsize.planner.rounding`."""
+
+    COPIES = "copies"  # results are operands' elements, perhaps negated or converted
+    SELECTS = "selects"  # the same, but chosen from many by their values or by indices
+    ROUNDS = "rounds"  # one operation of basic arithmetic, which every kernel rounds alike
+    SUMS = "sums"  # it is lost in the rounding of a long sum
+    JUMPS = "jumps"  # it may change the result altogether, as in a comparison
+    SMOOTH = "smooth"  # it stays small
 
 
 class Kind(enum.Enum):
@@ -37,22 +48,26 @@ class Factor(NamedTuple):
     least: int = 1  # the smallest tile
 
 
-Cell = tuple[Span, ...]  # a span for each factor
-# An operand's axis follows a factor, is needed whole, or is a window that depends on the cell.
-Axis = int | Callable[[Cell], Span] | None
+Domain = tuple[Span, ...]  # the part of a node's iterations that a tile covers: a span for each factor
+# An operand's axis follows a factor, is needed whole, or is a window that depends on the domain.
+Axis = int | Callable[[Domain], Span] | None
+
+
+Emit = Callable[..., list[Array]]
+State = list[Array]  # what a reduction or a carry holds between tiles
 
 
 @dataclass(frozen=True)
-class Tile:
-    """One node at one site: what a rule needs to emit its part of a kernel."""
+class TileContext:
+    """One node at one coords: what a rule needs to emit its part of a kernel."""
 
-    site: Site
+    coords: TileCoords
     node: Node
     tiling: "Tiling"
-    cell: Cell
+    domain: Domain
     boxes: Sequence[Box]
 
-    def bind(self, *operands: Any, **changes: Any) -> list[Array]:
+    def bind(self, *operands: ArrayLike, **changes: Any) -> list[Array]:
         """Apply the node's primitive to tiles."""
         node = self.node
         with node.eqn.ctx.manager if node.eqn else contextlib.nullcontext():
@@ -63,29 +78,29 @@ class Tile:
     @property
     def shape(self) -> tuple[int, ...]:
         """The shape of the first result's tile."""
-        return self.site.shape(self.tiling.result_box(self.node.outputs[0], self.cell))
+        return self.coords.shape(self.tiling.result_box(self.node.outputs[0], self.domain))
 
     @property
-    def is_first(self) -> Any:
+    def is_first(self) -> ArrayLike:
         """Whether this is the tile that takes a reduction's initial value."""
         reduced = [
-            span for span, factor in zip(self.cell, self.tiling.factors) if factor.kind is Kind.REDUCED
+            span for span, factor in zip(self.domain, self.tiling.factors) if factor.kind is Kind.REDUCED
         ]
-        return functools.reduce(operator.and_, [self.site.start(span) == 0 for span in reduced], True)
+        return functools.reduce(operator.and_, [self.coords.start(span) == 0 for span in reduced], True)
 
     def bounds(self, operand: int, axes: Sequence[int]) -> list[tuple[int, Span, int]]:
         return [(axis, self.boxes[operand][axis], self.node.inputs[operand].shape[axis]) for axis in axes]
 
-    def masked(self, tile: Array, operand: int, axes: Sequence[int], fill: Any) -> Array:
+    def masked(self, tile: Array, operand: int, axes: Sequence[int], fill: ArrayLike) -> Array:
         """An operand's tile with ``fill`` wherever it is outside the operand along ``axes``."""
-        return self.site.masked(tile, self.bounds(operand, axes), fill)
+        return self.coords.masked(tile, self.bounds(operand, axes), fill)
 
 
 class Reduction(NamedTuple):
     """How tiles combine along reduced factors. A state is a list of arrays, the results first."""
 
     partial: Callable[..., list[Array]]  # (tile, *operands) to a state
-    merge: Callable[[Any, Any], list[Array]]  # the states of lower and of higher indices to one
+    merge: Callable[[State, State], State]  # the states of lower and of higher indices to one
     state_size: float = 1  # relative to the results
 
 
@@ -99,119 +114,101 @@ class Carry(NamedTuple):
 
 @dataclass
 class Tiling:
-    """A node's factors, and how its operands and results follow them."""
+    """A node's factors, and how its operands and results follow them.
+
+    For ``x.sum(0)`` of a matrix, ``factors`` is ``[Factor(rows, Kind.REDUCED), Factor(columns)]``,
+    ``operands`` is ``[[0, 1]]`` and ``results`` is ``[[1]]``.
+    """
 
     factors: Sequence[Factor]
     operands: Sequence[Sequence[Axis]]
     results: Sequence[Sequence[int | None]]
-    emit: Callable[..., list[Array]] = Tile.bind  # (tile, *operands) to results, if nothing is combined
+    emit: Emit = TileContext.bind  # (tile, *operands) to results, if nothing is combined
     reduction: Reduction | None = None
     carry: Carry | None = None
-    cost: float = ARITHMETIC  # seconds for each point of the factors
-    sparse: Sequence[int] = ()  # factors whose length adds no work
+    cost: float = ARITHMETIC  # the operations for each point of the factors
+    free_factors: Sequence[int] = ()  # those whose length adds no work
     workspace: float = 0  # memory that XLA does not report, relative to operands and results
-    held: int = 0  # bytes that the node needs at any tile size
-    reach: int = 0  # the largest position that it computes, if that exceeds its axes
-    moves: bool = False  # results are copies of operands' elements
-    selects: bool = False  # ... chosen by their values or by indices
-    compares: bool = False
-    contrasts: bool = False  # equal operands give exactly 0 or 1, which a comparison may look for
+    fixed_bytes: int = 0  # what the node needs at any size of tile
+    max_index: int = 0  # the largest position that it computes, if that exceeds its axes
+    flow: Flow = Flow.SMOOTH
     is_opaque: bool = False  # it has no rule
     maskable: bool = True  # whether a tile may run past the end of a reduced or carried factor
-    view: Callable[..., Any] | None = None  # the same as a function that only relabels stored arrays
 
-    def boxes(self, node: Node, cell: Cell) -> list[Box]:
-        """What ``cell`` needs of each operand."""
+    @property
+    def computes(self) -> bool:
+        """Whether the node does any work, rather than only relabelling elements."""
+        return self.cost > 0
+
+    def boxes(self, node: Node, domain: Domain) -> list[Box]:
+        """What ``domain`` needs of each operand."""
         return [
             tuple(
-                whole(length) if axis is None else cell[axis] if isinstance(axis, int) else axis(cell)
+                whole(length) if axis is None else domain[axis] if isinstance(axis, int) else axis(domain)
                 for axis, length in zip(axes, value.shape, strict=True)
             )
             for axes, value in zip(self.operands, node.inputs, strict=True)
         ]
 
-    def result_box(self, value: Value, cell: Cell) -> Box:
+    def result_box(self, value: Value, domain: Domain) -> Box:
         axes = self.results[value.index]
-        return tuple(whole(length) if axis is None else cell[axis] for axis, length in zip(axes, value.shape))
+        return tuple(
+            whole(length) if axis is None else domain[axis] for axis, length in zip(axes, value.shape)
+        )
 
-    def whole_cell(self) -> Cell:
+    def full_domain(self) -> Domain:
         return tuple(whole(factor.size) for factor in self.factors)
 
-    def cell_for(self, value: Value, box: Box) -> Cell:
-        """The least cell that gives ``box`` of a result, with nothing to combine or carry."""
-        cell = list(self.whole_cell())
+    def domain_for(self, value: Value, box: Box) -> Domain:
+        """The least domain that gives ``box`` of a result, with nothing to combine or carry."""
+        domain = list(self.full_domain())
         for axis, span in zip(self.results[value.index], box):
             if axis is not None and self.factors[axis].kind is Kind.PARALLEL:
-                cell[axis] = span.clipped(self.factors[axis].size)
-        return tuple(cell)
+                domain[axis] = span.clipped(self.factors[axis].size)
+        return tuple(domain)
 
-    def is_cut(self, cell: Cell, kind: Kind) -> bool:
-        return any(s.loop is not None and f.kind is kind for s, f in zip(cell, self.factors))
+    def is_cut(self, domain: Domain, kind: Kind) -> bool:
+        return any(s.loop is not None and f.kind is kind for s, f in zip(domain, self.factors))
 
-    def work_at(self, cell: Cell) -> float:
-        """The seconds for a cell that has no loops."""
-        return self.cost * math.prod(span.extra for i, span in enumerate(cell) if i not in self.sparse)
+    def work_at(self, domain: Domain) -> float:
+        """Count the operations for a domain that has no loops."""
+        return self.cost * math.prod(
+            span.extra for i, span in enumerate(domain) if i not in self.free_factors
+        )
 
     @functools.cached_property
     def work(self) -> float:
-        return self.work_at(self.whole_cell())
+        return self.work_at(self.full_domain())
 
 
-@dataclass(frozen=True)
-class Scope:
-    """What an expansion may know of the plan."""
-
-    budget: int
-    files: frozenset[Value]  # the inputs that are on disk
-    fits: bool = False  # the program may run whole, so only what spares reading is worth expanding
-
-    def is_large(self, nbytes: float) -> bool:
-        return not self.fits and nbytes > self.budget / 8
-
-    def spares_reading(self, operand: Value, result: Value) -> bool:
-        """Whether ``result`` is a small enough part of a file to be fetched by itself."""
-        return operand in self.files and operand.nbytes > max(4 * result.nbytes, min(self.budget / 16, 2**20))
+TilingRule = Callable[[Node], Tiling | None]
+RULES: dict[str, TilingRule] = {}
 
 
-Rule = Callable[[Node], Tiling | None]
-Expansion = Callable[[Node, Scope], Callable[..., Any] | None]
-RULES: dict[str, Rule] = {}
-EXPANSIONS: dict[str, Expansion] = {}
+def rule(*names: str) -> Callable[[TilingRule], TilingRule]:
+    """Register how primitives tile. The docstring's first line goes into the manual."""
 
-
-def _registrar(table: dict[str, Any], names: Sequence[str]) -> Callable[[Any], Any]:
-    def register(function: Any) -> Any:
-        table.update(dict.fromkeys(names, function))
+    def register(function: TilingRule) -> TilingRule:
+        RULES.update(dict.fromkeys(names, function))
         return function
 
     return register
 
 
-def rule(*names: str) -> Callable[[Rule], Rule]:
-    """Register how primitives tile. The docstring's first line goes into the manual."""
-    return _registrar(RULES, names)
-
-
-def expansion(*names: str) -> Callable[[Expansion], Expansion]:
-    """Register what may replace primitives: a JAX function of their operands, or None."""
-    return _registrar(EXPANSIONS, names)
-
-
 def tiling_of(node: Node) -> Tiling:
-    """The tiling of a node. One without a rule has no factors, and runs whole if it fits."""
-    if node.name in RULES and (tiling := RULES[node.name](node)):
-        return tiling
+    """Return the tiling of a node. One without a rule has no factors, and runs whole if it fits."""
+    tiling = node.tiling
+    if not isinstance(tiling, Tiling):
+        tiling = node.tiling = (node.name in RULES and RULES[node.name](node)) or _opaque(node)
+    return tiling
+
+
+def _opaque(node: Node) -> Tiling:
     operands, results = ([[None] * v.ndim for v in values] for values in (node.inputs, node.outputs))
     cost = TRANSCENDENTAL * sum(value.size for value in node.outputs)
-    return Tiling([], operands, results, cost=cost, workspace=1, held=inner_bytes(node), is_opaque=True)
-
-
-def expand(node: Node, scope: Scope) -> Callable[..., Any] | None:
-    """What replaces a node, if anything."""
-    is_empty = node.outputs and not any(value.size for value in node.outputs)
-    if is_empty and any(value.shape for value in node.inputs) and not node.has_effects:
-        return lambda *operands: [jnp.zeros(value.shape, value.dtype) for value in node.outputs]
-    return EXPANSIONS[node.name](node, scope) if node.name in EXPANSIONS else None
+    return Tiling(
+        [], operands, results, cost=cost, workspace=1, fixed_bytes=inner_bytes(node), is_opaque=True
+    )
 
 
 def parallel(shape: Sequence[int]) -> list[Factor]:
@@ -228,8 +225,8 @@ def along(node: Node, kinds: dict[int, Kind], **options: Any) -> Tiling:
 def windowed(node: Node, windows: dict[int, Callable[[Span], Span]]) -> list[Axis]:
     """The axes of an operand that follows the result, along some axes through a window."""
 
-    def through(axis: int) -> Callable[[Cell], Span]:
-        return lambda cell: windows[axis](cell[axis])
+    def through(axis: int) -> Callable[[Domain], Span]:
+        return lambda domain: windows[axis](domain[axis])
 
     return [through(axis) if axis in windows else axis for axis in range(node.outputs[0].ndim)]
 

@@ -4,19 +4,17 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
-from outsize.program.graph import Node
+from outsize.ir.graph import Node
 from outsize.tiling.limits import require_index_fits
-from outsize.tiling.rules import Axis, Cell, Scope, Tile, Tiling, expansion, parallel, rule
+from outsize.tiling.rules import Axis, Domain, Flow, TileContext, Tiling, parallel, rule
 from outsize.tiling.spans import Span, whole
-from outsize.tiling.stored import reshaped_p
 
 
 def _rearranging(node: Node, axes: Sequence[Axis], **options: Any) -> Tiling:
     shape = node.outputs[0].shape
-    return Tiling(parallel(shape), [axes], [range(len(shape))], **{"cost": 0, "moves": True, **options})
+    return Tiling(parallel(shape), [axes], [range(len(shape))], **{"cost": 0, "flow": Flow.COPIES, **options})
 
 
 @rule("broadcast_in_dim")
@@ -52,13 +50,13 @@ def iota(node: Node) -> Tiling:
     result, axis = node.outputs[0], node.params["dimension"]
     require_index_fits(node, result.shape[axis] - 1, result.dtype)
 
-    def emit(tile: Tile) -> list[Array]:
-        return [tile.site.positions(tile.cell[axis], tile.shape, axis).astype(result.dtype)]
+    def emit(tile: TileContext) -> list[Array]:
+        return [tile.coords.positions(tile.domain[axis], tile.shape, axis).astype(result.dtype)]
 
-    return Tiling(parallel(result.shape), [], [range(result.ndim)], emit, cost=0)
+    return Tiling(parallel(result.shape), [], [range(result.ndim)], emit, cost=0, flow=Flow.COPIES)
 
 
-def _groups(old: Sequence[int], new: Sequence[int]) -> list[tuple[list[int], list[int]]]:
+def axis_groups(old: Sequence[int], new: Sequence[int]) -> list[tuple[list[int], list[int]]]:
     """The least runs of axes, leaving out those of length 1, that hold the same elements."""
     old_axes, new_axes = ([axis for axis, n in enumerate(shape) if n != 1] for shape in (old, new))
     groups = []
@@ -77,47 +75,28 @@ def _groups(old: Sequence[int], new: Sequence[int]) -> list[tuple[list[int], lis
 def reshape(node: Node) -> Tiling:
     """Windowed along the first axis of each split or merged group; else a view of the stored operand."""
     old, new = node.inputs[0].shape, node.outputs[0].shape
-    groups = _groups(old, new)
+    groups = axis_groups(old, new)
     inner = [(math.prod(old[a] for a in b[1:]), math.prod(new[a] for a in c[1:])) for b, c in groups]
 
-    def leading(group: int) -> Callable[[Cell], Span]:
+    def leading(group: int) -> Callable[[Domain], Span]:
         (before, after), (old_inner, new_inner) = groups[group], inner[group]
-        return lambda cell: cell[after[0]].windows(new_inner, 0, new_inner).divided(old_inner, old[before[0]])
+        return lambda domain: (
+            domain[after[0]].windows(new_inner, 0, new_inner).divided(old_inner, old[before[0]])
+        )
 
     axes: list[Axis] = [None] * len(old)
     for group, (before, _) in enumerate(groups):
         axes[before[0]] = leading(group)
 
-    def emit(tile: Tile, x: Array) -> list[Array]:
+    def emit(tile: TileContext, x: Array) -> list[Array]:
         made = [whole(length) for length in new]
         have, want = [], []
         for (before, after), (old_inner, new_inner) in zip(groups, inner):
-            made[after[0]] = tile.cell[after[0]]
+            made[after[0]] = tile.domain[after[0]]
             have.append(tile.boxes[0][before[0]].windows(old_inner, 0, old_inner))
             want.append(made[after[0]].windows(new_inner, 0, new_inner))
-        site = tile.site
-        flat = site.crop(x.reshape(site.shape(tuple(have))), tuple(have), tuple(want))
-        return [site.crop(flat.reshape(site.shape(tuple(made))), tuple(made), tile.cell)]
+        coords = tile.coords
+        flat = coords.crop(x.reshape(coords.shape(tuple(have))), tuple(have), tuple(want))
+        return [coords.crop(flat.reshape(coords.shape(tuple(made))), tuple(made), tile.domain)]
 
-    regroups = any(sizes != (1, 1) for sizes in inner)
-    view = (lambda x: reshaped_p.bind(x, shape=new)) if regroups else None
-    return _rearranging(node, axes, emit=emit, view=view)
-
-
-@expansion("reshape")
-def transposing_reshape(node: Node, scope: Scope) -> Callable[..., Any] | None:
-    order = node.params["dimensions"]
-    return None if order is None else lambda x: x.transpose(order).reshape(node.outputs[0].shape)
-
-
-@expansion("tile")
-def tile(node: Node, scope: Scope) -> Callable[..., Any]:
-    """A broadcast and a reshape."""
-    spread = [n for pair in zip(node.params["reps"], node.inputs[0].shape, strict=True) for n in pair]
-    return lambda x: lax.broadcast_in_dim(x, spread, range(1, len(spread), 2)).reshape(node.outputs[0].shape)
-
-
-@expansion("empty")
-def empty(node: Node, scope: Scope) -> Callable[..., Any]:
-    """A broadcast of zero."""
-    return lambda: jnp.zeros(node.outputs[0].shape, node.outputs[0].dtype)
+    return _rearranging(node, axes, emit=emit)

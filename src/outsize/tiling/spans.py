@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from fractions import Fraction
 from typing import Any, NamedTuple
 
-from outsize.program.graph import Value
+from outsize.ir.graph import Value
 
 Scale = int | Fraction
 
@@ -22,12 +22,17 @@ def ratio(top: Scale, bottom: Scale) -> Scale:
 
 
 class Span(NamedTuple):
-    """The indices along one axis that a tile needs.
+    """The range of indices that a tile needs along one axis, as an affine function of one loop.
 
-    While its loop covers ``[o, o + t)``, a span covers the image of that range under multiplication
-    by ``scale``, moved by ``shift`` and lengthened by ``extra``. Both ``o`` and ``t`` are multiples
-    of the scale's denominator. With no loop it is ``[shift, shift + extra)``. Each of ``terms``
-    moves it further by a multiple of a scalar that is known only at run time.
+    With its loop at offset ``o`` and a tile of size ``t``, it starts at ``scale * o + shift`` and has the
+    size ``scale * t + extra``. A negative scale runs backwards. With no loop it is ``[shift, shift + extra)``.
+
+        y = x               Span(shift=0, extra=0,  loop=0, scale=1)
+        y = x[2:] - x[:-2]  Span(shift=0, extra=2,  loop=0, scale=1)   # a halo of 2
+        y = x[::2]          Span(shift=0, extra=-1, loop=0, scale=2)
+
+    Both ``o`` and ``t`` are multiples of the scale's denominator. Each of ``terms`` moves the span further, by
+    a multiple of a scalar that is known only at run time.
 
     A span may reach outside its array. The elements there are arbitrary, and whoever asks masks them.
     """
@@ -43,17 +48,17 @@ class Span(NamedTuple):
         return self.loop is None and not self.terms
 
     @property
-    def motion(self) -> tuple[Any, ...]:
+    def motion(self) -> tuple[int | None, Scale, tuple[tuple[Value, int], ...]]:
         """Spans of equal motion keep their distance."""
-        return self[2:]
+        return self.loop, self.scale, self.terms
 
     @property
-    def stretch(self) -> Scale:
+    def stride(self) -> Scale:
         """Its indices for each of the loop's."""
         return -self.scale if self.scale < 0 else self.scale
 
     def size(self, tile: Sequence[int]) -> int:
-        return self.extra if self.loop is None else int(self.stretch * tile[self.loop]) + self.extra
+        return self.extra if self.loop is None else int(self.stride * tile[self.loop]) + self.extra
 
     def start(self, offsets: Sequence[Any], tile: Sequence[int], scalars: Mapping[Value, Any]) -> Any:
         """The first index; offsets and scalars are integers, traced or not."""

@@ -6,11 +6,14 @@ wrong, and has few convolutions of FP8.
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TypeVar
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.typing import DTypeLike
+
+T = TypeVar("T")
 
 _THINNEST_NARROW = 32
 _FP8 = jnp.float8_e4m3fn, jnp.float8_e5m2
@@ -18,7 +21,7 @@ _FP8 = jnp.float8_e4m3fn, jnp.float8_e5m2
 Widen = Callable[[Sequence[Array]], Sequence[Array]]
 
 
-def for_matmul(sides: Sequence[Array], numbers: Any) -> Sequence[Array]:
+def for_matmul(sides: Sequence[Array], numbers: lax.DotDimensionNumbers) -> Sequence[Array]:
     summed, batch = numbers
     lengths = [math.prod(sides[0].shape[axis] for axis in summed[0])]
     for x, own_summed, own_batch in zip(sides, summed, batch):
@@ -35,11 +38,11 @@ def for_matmul(sides: Sequence[Array], numbers: Any) -> Sequence[Array]:
 def to_common_float(sides: Sequence[Array]) -> Sequence[Array]:
     """In the narrowest of bfloat16, float16 and float32 that holds them all."""
     wide = {x.dtype for x in sides if x.dtype not in (*_FP8, np.int8)}
-    dtype: Any = jnp.bfloat16 if wide <= {np.dtype(jnp.bfloat16)} else np.float32
+    dtype: DTypeLike = jnp.bfloat16 if wide <= {np.dtype(jnp.bfloat16)} else np.float32
     return [x.astype(np.float16 if wide == {np.dtype(np.float16)} else dtype) for x in sides]
 
 
-def on_any_platform(product: Callable[..., Any], sides: Sequence[Array], dtype: Any, widen: Widen) -> Any:
+def on_any_platform(product: Callable[..., T], sides: Sequence[Array], dtype: DTypeLike, widen: Widen) -> T:
     """``product`` of ``sides``, giving ``dtype``. A cluster's platform may differ from ours."""
     sizes = [x.dtype.itemsize for x in sides]
     if dtype != np.float32 or min(sizes) >= 4 or max(sizes) > 4:

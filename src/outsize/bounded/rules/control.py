@@ -14,9 +14,9 @@ from outsize.bounded.layout import Layout, Layouts, Padded, common, data_in, wit
 from outsize.bounded.primitives import define_size_p, equations, own_dims
 from outsize.bounded.rules.selection import introduce
 from outsize.bounded.symbols import shape_of, symbols_in
-from outsize.program import compat
-from outsize.program.control_flow import checkpointed, in_lanes, switch
-from outsize.program.tracing import trace
+from outsize.ir import compat
+from outsize.ir.control_flow import checkpointed, in_lanes, switch
+from outsize.ir.tracing import trace
 
 
 def _definitions(jaxpr: Any, operands: Sequence[Any]) -> Iterator[tuple[JaxprEqn, Any]]:

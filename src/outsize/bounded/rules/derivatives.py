@@ -15,8 +15,8 @@ from jax.extend.core import JaxprEqn
 from outsize.bounded.checks import Verdict
 from outsize.bounded.interpreter import Padding
 from outsize.bounded.layout import Layout, Padded, data_in, with_layouts
-from outsize.program.interpreter import bind
-from outsize.program.tracing import trace
+from outsize.ir.interpreter import bind
+from outsize.ir.tracing import trace
 
 
 def _inexact(atoms: Any, start: int = 0) -> list[int]:

@@ -15,7 +15,7 @@ from outsize.bounded.interpreter import Padding
 from outsize.bounded.layout import Layout, Padded, slots_of, without
 from outsize.bounded.rules.slices import check_in_range, clamped, in_quantile, known, window
 from outsize.bounded.symbols import Dim, shape_of
-from outsize.program.interpreter import bind
+from outsize.ir.interpreter import bind
 
 
 @dataclass(frozen=True)

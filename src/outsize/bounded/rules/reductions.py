@@ -14,7 +14,7 @@ from outsize.bounded.interpreter import Padding
 from outsize.bounded.layout import Layout, Padded, common, without
 from outsize.bounded.rules.slotwise import aligned, batched
 from outsize.bounded.symbols import shape_of
-from outsize.program.interpreter import bind, source_line
+from outsize.ir.interpreter import bind, source_line
 from outsize.tiling.reductions import COMBINERS, neutral
 
 

@@ -14,7 +14,7 @@ from outsize.bounded.layout import Layout, Padded, common, slots_of, without
 from outsize.bounded.rules.slices import window
 from outsize.bounded.rules.slotwise import aligned
 from outsize.bounded.symbols import Dim, shape_of
-from outsize.program.interpreter import bind
+from outsize.ir.interpreter import bind
 
 
 def _dims(layouts: Sequence[Layout]) -> list[Dim]:

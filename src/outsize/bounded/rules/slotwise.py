@@ -11,8 +11,8 @@ from jax.extend.core import JaxprEqn
 from outsize.bounded.interpreter import Padding
 from outsize.bounded.layout import Layout, Padded, common, is_differentiable, slots_of
 from outsize.bounded.symbols import shape_of
-from outsize.program.interpreter import bind
-from outsize.program.primitives import ELEMENTWISE
+from outsize.ir.interpreter import bind
+from outsize.ir.primitives import ELEMENTWISE
 
 
 def aligned(operands: Sequence[Padded], shape: Sequence[Any]) -> tuple[list[Padded], tuple[Layout, ...]]:

@@ -8,12 +8,12 @@ from typing import Any
 
 import jax
 
-from outsize.disk import settings
 from outsize.disk.blocks.loops import Loops
 from outsize.disk.blocks.schedule import Shape
 from outsize.disk.mode import switched_on
-from outsize.disk.traits import for_disk
-from outsize.program.functions import ArgumentError
+from outsize.engine import settings
+from outsize.engine.placement import for_disk
+from outsize.ir.functions import ArgumentError
 
 _LARGEST_BLOCK = 4 * 2**20
 

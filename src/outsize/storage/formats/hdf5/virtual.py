@@ -170,6 +170,9 @@ class _Virtual(ChunkedSource):
         held = boxes.count_bytes(self.cell, dtype) + max(map(self._workspace, mappings), default=0)
         self.layout = dataclasses.replace(self.layout, workspace=held)
 
+    def _count(self, start: Shape, size: Shape) -> None:
+        """Its sources count their own reads."""
+
     def _workspace(self, mapping: _Mapping) -> int:
         source, axes = mapping.source, (*mapping.taken, *mapping.placed)
         held = source.layout.workspace + boxes.count_bytes(self.cell, source.dtype)

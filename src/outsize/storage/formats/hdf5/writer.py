@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from outsize import meter
 from outsize.storage import boxes, system
 from outsize.storage.base import Index, Sink
 from outsize.storage.chunked import plan_cells
@@ -102,6 +103,7 @@ class _ChunkedSink(Sink):
                 boxes.narrow(block[place], values, f"A block for {path}")
                 dataset[boxes.slices(corner, values.shape)] = values
             root.flush()
+            meter.count(bytes_written=block.nbytes)
             self._unsent += block.nbytes
             if self._unsent >= WRITE_BEHIND:
                 self._unsent = 0

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from outsize import meter
 from outsize.errors import StorageError
 from outsize.storage import boxes, system
 from outsize.storage.base import Index, Sink
@@ -125,6 +126,7 @@ class _Array(Sink):
                 values = np.empty(values.shape, self.dtype)
                 boxes.narrow(block[place], values, f"A block for {self.store}")
             self._write_cell(corner, values)
+            meter.count(bytes_written=values.nbytes)
 
     def _write_cell(self, start: Shape, values: np.ndarray) -> None:
         def begin(context: Any) -> Any:

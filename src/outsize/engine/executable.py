@@ -1,0 +1,180 @@
+"""Planning and running a traced program on stored arrays."""
+
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+
+import jax
+import numpy as np
+from jax.extend.core import ClosedJaxpr
+from jax.typing import ArrayLike
+
+from outsize.caching import Recent
+from outsize.engine.options import Allowance, CallOptions, allowance_for
+from outsize.engine.outputs import Destination, OutputFiles
+from outsize.engine.placement import MemorySpace, ResultRequest, Target, place_results, result_types
+from outsize.errors import BudgetError, UnsupportedError
+from outsize.ir.graph import Graph, Value, flatten
+from outsize.ir.pruning import dce
+from outsize.ir.tracing import Program
+from outsize.planner.budgets import best_plan
+from outsize.planner.locations import IN_MEMORY, ON_DISK, Location, Medium
+from outsize.planner.plan import Plan
+from outsize.planner.problem import Problem
+from outsize.rewrites.registry import REWRITES
+from outsize.runtime import arrays, devices, kernels
+from outsize.runtime.arrays import Stored, as_stored
+from outsize.runtime.executor import Executor
+from outsize.runtime.monitors import HeapMonitor, Monitor, Progress
+from outsize.runtime.state import Checkpointer
+from outsize.storage import Layout, MemorySink, MemorySource, Sink, Source
+
+Operand = Source | ArrayLike | jax.ShapeDtypeStruct  # the last stands for a file, and can only be planned for
+Result = Source | jax.Array | np.ndarray
+_MOST_PLANS = 32
+
+
+class Executable:
+    """A jaxpr, and its plan for each set of layouts, spaces and budget that it has met."""
+
+    def __init__(self, jaxpr: ClosedJaxpr) -> None:
+        for aval in (*jaxpr.in_avals, *(var.aval for var in jaxpr.jaxpr.constvars)):
+            if not isinstance(aval, jax.core.ShapedArray):
+                raise UnsupportedError(
+                    f"Only arrays can be tiled, not {aval}. Pass its value as an array instead."
+                )
+        graph = flatten(jaxpr)
+        # A file that the function closes over is one more operand, which the caller supplies after the others.
+        closed = {
+            v: array for v, array in graph.constants.items() if isinstance(array, jax.core.Tracer | np.memmap)
+        }
+        constants = {value: array for value, array in graph.constants.items() if value not in closed}
+        self.graph = Graph([*graph.inputs, *closed], graph.nodes, graph.outputs, constants)
+        self.closed_over, self.results = list(closed.values()), result_types(graph)
+        self._plans: Recent[Plan] = Recent(_MOST_PLANS)
+
+    def explain(self, operands: Sequence[Operand], request: ResultRequest, options: CallOptions) -> Plan:
+        allowance = self._allowance(request, options, options.checkpointer())
+        inputs = [
+            x if isinstance(x, jax.ShapeDtypeStruct) else as_stored(x, v.dtype)
+            for x, v in zip(operands, self.graph.inputs, strict=True)
+        ]
+        return options.backend().described(self._plan(inputs, request, {}, allowance)[0])
+
+    def run(
+        self,
+        operands: Sequence[Operand],
+        request: ResultRequest,
+        options: CallOptions,
+        watch: Callable[[Plan], Monitor] | None = None,
+    ) -> list[Result]:
+        """Return the results: a source for each that is in a file, and an array for each that is in memory."""
+        outputs, backend = self.graph.outputs, options.backend()
+        with options.checkpointer() as checkpointer, jax.core.eval_context(), OutputFiles() as files:
+            inputs = [as_stored(x, value.dtype) for x, value in zip(operands, self.graph.inputs, strict=True)]  # type: ignore[arg-type]
+            checkpointer.claim(self.graph, inputs, bool(options.workers))
+            allowance = self._allowance(request, options, checkpointer)
+            destinations = list(dict.fromkeys(x for x in request.asked if isinstance(x, Destination)))
+            for file in destinations:
+                if checkpointer.has_published(file.path, file.positions):
+                    file.options["overwrite"] = True
+            sinks = files.open(destinations, outputs)
+            on_host = {i: MemorySink(outputs[i].shape, outputs[i].dtype) for i in allowance.streamed}
+            plan, targets = self._plan(inputs, request, sinks, allowance)
+            monitors = [
+                Progress(plan, options.progress),
+                HeapMonitor(plan.budget),
+                *([watch(plan)] if watch else []),
+            ]
+            stored = Executor(plan, options.scratch, backend, checkpointer, monitors)(inputs, sinks | on_host)
+            given: dict[int, Result] = {**files.publish(), **{i: sink.array for i, sink in on_host.items()}}
+            return [
+                given[i] if x is None else _presented(x, outputs[i], targets[i]) for i, x in enumerate(stored)
+            ]
+
+    def _allowance(
+        self, request: ResultRequest, options: CallOptions, checkpointer: Checkpointer
+    ) -> Allowance:
+        allowance = allowance_for(options, request.asked, self.graph.outputs)
+        is_named = bool(options.device_budget) or not options.budget_is_default
+        return allowance._replace(machine=checkpointer.saved_machine(allowance.machine, is_named))
+
+    def _plan(
+        self,
+        inputs: Sequence[Stored | jax.ShapeDtypeStruct],
+        request: ResultRequest,
+        sinks: Mapping[int, Sink],
+        allowance: Allowance,
+    ) -> tuple[Plan, list[Target]]:
+        locations = tuple(map(_input_location, inputs))
+        described = [
+            v for x, v in zip(inputs, self.graph.inputs) if isinstance(x, jax.ShapeDtypeStruct) and v.ndim
+        ]
+
+        def placed(budget: int) -> tuple[Problem, list[Target]]:
+            machine = replace(allowance.machine, budget=budget)
+            shapes = {
+                *request.disk_shapes,
+                *(value.shape for value in described if value.nbytes > machine.buffer),
+            }
+            results = [
+                r._replace(nbytes=0) if i in allowance.streamed else r for i, r in enumerate(self.results)
+            ]
+            targets = place_results(results, request._replace(disk_shapes=shapes), machine.results)
+            outputs = [
+                _result_location(target, sinks.get(i), i in allowance.streamed)
+                for i, target in enumerate(targets)
+            ]
+            return Problem(locations, tuple(outputs), machine, kernels.measure), targets
+
+        problem, targets = placed(allowance.machine.budget)
+
+        def make() -> Plan:
+            try:
+                with jax.core.eval_context():
+                    return best_plan(self.graph, lambda budget: placed(budget)[0], allowance.machine.budget)
+            except (BudgetError, UnsupportedError) as error:
+                raise type(error)(f"{error} {allowance.caveat}".strip()) from None
+
+        return self._plans.get((problem, devices.current(), sum(map(len, REWRITES.values()))), make), targets
+
+
+_by_program: weakref.WeakKeyDictionary[Program, Executable] = weakref.WeakKeyDictionary()
+
+
+def executable_of(program: Program) -> Executable:
+    """Return the executable of a program, which lasts as long as the program does."""
+    if program not in _by_program:
+        _by_program[program] = Executable(dce(program, [True] * program.out_tree.num_leaves).jaxpr)
+    return _by_program[program]
+
+
+def _laid_out(layout: Layout, medium: Medium) -> Location:
+    order = None if layout.order == tuple(sorted(layout.order)) else layout.order
+    return Location(medium, order, layout.chunks, layout.workspace)
+
+
+def _input_location(operand: Stored | jax.ShapeDtypeStruct) -> Location:
+    if not isinstance(operand, Source):
+        return ON_DISK if isinstance(operand, jax.ShapeDtypeStruct) else IN_MEMORY
+    is_in_memory = isinstance(operand, MemorySource) and operand.path is None
+    return _laid_out(operand.layout, Medium.MEMORY if is_in_memory else Medium.DISK)
+
+
+def _result_location(target: Target, sink: Sink | None, is_streamed: bool) -> Location:
+    if isinstance(target, Destination):
+        return _laid_out(sink.layout, Medium.GIVEN) if sink else ON_DISK._replace(medium=Medium.GIVEN)
+    if is_streamed:
+        return Location(Medium.GIVEN, is_on_host=True)
+    return ON_DISK if target is MemorySpace.DISK else IN_MEMORY
+
+
+def _presented(stored: Stored, value: Value, target: Target) -> Result:
+    if target is MemorySpace.DISK:
+        return stored
+    array = (
+        arrays.to_device(stored.array, value.dtype)
+        if isinstance(stored, MemorySource)
+        else arrays.load(stored, value.dtype)
+    )
+    return np.asarray(array) if target is MemorySpace.HOST and isinstance(value.dtype, np.dtype) else array

@@ -1,0 +1,96 @@
+"""What the planner and the executor ask of an operation on stored arrays."""
+
+import abc
+from collections.abc import Callable, Sequence
+from typing import ClassVar, NamedTuple, Self
+
+from jax import Array
+from jax.core import ShapedArray
+from jax.extend.core import Primitive
+
+from outsize.ir.graph import DType, Node, Value
+from outsize.ir.primitives import internal_primitive
+from outsize.storage import Sink, Source
+
+
+class Traffic(NamedTuple):
+    """The bytes that an external operation moves, at most, besides writing its results once."""
+
+    operands: list[int]  # read from each
+    scratch: int = 0  # written to temporary arrays and read back
+    scratch_peak: int = 0
+
+
+class Stage(NamedTuple):
+    """Independent tasks, each of which is the call ``run(task, sources, sinks)``.
+
+    ``reads`` and ``writes`` name those sources and sinks: operands, results, or new `Value`s, which are
+    temporary arrays on disk. A task may be run again after a crash, or in another process. So ``run`` can be
+    pickled, tasks write disjoint boxes, and no stage writes an array that it or an earlier stage reads.
+    """
+
+    run: Callable[[int, Sequence[Source], Sequence[Sink]], None]
+    tasks: int
+    reads: Sequence[Value]
+    writes: Sequence[Value]
+
+
+class Operation(abc.ABC):
+    """An operation on stored arrays. A subclass is a frozen dataclass of its parameters, with a ``name``."""
+
+    name: ClassVar[str]
+    primitive: ClassVar[Primitive]
+
+    def __init_subclass__(cls) -> None:
+        if "name" in vars(cls):
+            cls.primitive = internal_primitive(cls.name, lambda *xs, op: op.result_types(*xs), several=True)
+            OPERATIONS[cls.name] = cls
+
+    @abc.abstractmethod
+    def result_types(self, *operands: ShapedArray) -> Sequence[ShapedArray]:
+        """Return the shape and dtype of each result."""
+
+    def __call__(self, *operands: Array) -> list[Array]:
+        """Apply the operation in the function that a rewrite gives, and return the list of its results."""
+        return self.primitive.bind(*operands, op=self)
+
+
+OPERATIONS: dict[str, type[Operation]] = {}
+
+
+class ExternalOp(Operation):
+    """An operation that computes new arrays in stages. One of its tasks may hold ``memory`` bytes."""
+
+    @abc.abstractmethod
+    def cost(self, operands: Sequence[Value], results: Sequence[Value], memory: int) -> Traffic: ...
+
+    @abc.abstractmethod
+    def stages(self, operands: Sequence[Value], results: Sequence[Value], memory: int) -> list[Stage]: ...
+
+
+class View(Operation):
+    """An operation that shows its operands as one other array, and copies nothing."""
+
+    needs_c_order: ClassVar[bool] = False  # if so, any other operand is copied to a plain file first
+
+    @abc.abstractmethod
+    def open(self, sources: Sequence[Source], dtype: DType) -> Source: ...
+
+    @classmethod
+    def instead_of(cls, node: Node) -> Self | None:
+        """Return the view that equals a node, which the planner uses if tiles of the node are slow."""
+        return None
+
+
+def operation_of(node: Node) -> Operation | None:
+    return node.params["op"] if node.name in OPERATIONS and "op" in node.params else None
+
+
+def is_view(node: Node | None) -> bool:
+    return node is not None and isinstance(operation_of(node), View)
+
+
+def equal_view(node: Node) -> View | None:
+    """Return a view that could take the place of a node, if there is one."""
+    views = (kind.instead_of(node) for kind in OPERATIONS.values() if issubclass(kind, View))
+    return next(filter(None, views), None)

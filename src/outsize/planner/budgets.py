@@ -1,0 +1,150 @@
+"""Comparing plans across budgets, so that more memory never costs more and a refusal names a budget that does."""
+
+import logging
+import math
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import replace
+
+from outsize import meter
+from outsize.errors import BudgetError, OutsizeError, UnsupportedError, format_bytes
+from outsize.ir.graph import Graph
+from outsize.planner.bounds import TileOp
+from outsize.planner.locations import Medium
+from outsize.planner.pipeline import plan
+from outsize.planner.plan import Pass, Plan
+from outsize.planner.problem import Problem, TooLarge
+from outsize.tiling.rules import Kind, tiling_of
+
+logger = logging.getLogger("outsize")
+_SMALLEST_BUDGET = 1024
+_MOST_MISSES = 6  # smaller budgets in a row that are no better
+# The effort to spend on smaller budgets, which takes about a second. It is counted, so that plans do not vary.
+_MOST_EFFORT = 12_000
+
+
+def best_plan(graph: Graph, problem_for: Callable[[int], Problem], budget: int) -> Plan:
+    """Return the plan for a call, or refuse it. ``problem_for`` gives that call's problem at any budget."""
+    problem = problem_for(budget)
+    try:
+        with meter.metering() as counts:
+            return _no_worse_than_smaller(graph, problem, _plan_within(graph, problem), counts)
+    except TooLarge as error:
+        raise _refusal(error, graph, problem, _enough(error, graph, problem_for, budget)) from None
+
+
+def _plan_within(graph: Graph, problem: Problem) -> Plan:
+    if problem.machine.budget < _SMALLEST_BUDGET:
+        raise TooLarge(None, _SMALLEST_BUDGET)
+    return plan(graph, problem)
+
+
+def _moved(made: Plan) -> int:
+    return made.bytes_read + made.bytes_written
+
+
+def _no_worse_than_smaller(graph: Graph, problem: Problem, made: Plan, counts: Counter[str]) -> Plan:
+    """Return ``made``, or the plan for a smaller budget if that moves fewer bytes.
+
+    Each stage decides by thresholds and by estimated time, so more room can lead to a worse choice. All budgets
+    look at the same ladder of smaller ones, two to each doubling, and so find the same better plans.
+    """
+    if _is_tight(made):
+        return made
+    below = made.peak_memory if made.fits else problem.machine.budget
+    rung, best, misses = math.ceil(2 * math.log2(below)), made, 0
+    while misses < _MOST_MISSES and counts["effort"] <= _MOST_EFFORT:
+        rung, misses = rung - 1, misses + 1
+        smaller = replace(problem, machine=replace(problem.machine, budget=int(2 ** (rung / 2))))
+        try:
+            trial = _plan_within(graph, replace(smaller, measure=None))  # compiling is what takes time
+            if _is_better(trial, best) and _is_better(trial := plan(graph, smaller), best):
+                logger.debug("the plan for %d bytes is taken: it moves fewer bytes", smaller.machine.budget)
+                best, misses = trial, 0
+        except (TooLarge, UnsupportedError):
+            break
+        if trial is not best and _moved(trial) == _moved(best):  # nothing has changed yet, so go on faster
+            rung, misses = rung - 1 + rung % 2, 0  # to the next power of two
+        elif _moved(trial) > 1.35 * _moved(best):
+            break
+    return best if best is made else replace(best, machine=problem.machine)
+
+
+def _is_better(trial: Plan, best: Plan) -> bool:
+    """Return True if a plan moves fewer bytes than another, unless it saves next to nothing and is slower."""
+    seconds = [
+        sum(step.tiles.seconds for step in p.all_steps() if isinstance(step, Pass)) for p in (trial, best)
+    ]
+    return _moved(trial) < _moved(best) * (1 if seconds[0] < 1.25 * seconds[1] else 0.99)
+
+
+def _is_tight(made: Plan) -> bool:
+    """Return True if a plan uses no scratch space, and each pass needs all that it reads, and reads it once."""
+    for step in made.all_steps():
+        if isinstance(step, Pass) and step.bytes_read:
+            once = sum(value.nbytes for value in step.inputs)
+            if step.bytes_read > once or any(_skips_elements(op, step) for op in step.nest.body.ops):
+                return False
+    return not made.scratch_bytes
+
+
+def _skips_elements(op: TileOp, step: Pass) -> bool:
+    """Return True if an operation picks only some elements of a box that is a large part of what a pass loads."""
+    if op.node.name not in ("slice", "dynamic_slice", "gather"):
+        return False
+    loaded, used = (
+        math.prod(span.size(step.tiles.tile) for span in box)
+        for box in (op.boxes[0], op.box(op.node.outputs[0]))
+    )
+    return loaded > used and 16 * op.inputs[0].nbytes > step.bytes_read
+
+
+def _enough(error: TooLarge, graph: Graph, problem_for: Callable[[int], Problem], budget: int) -> str:
+    """Look for a budget that would do. Every choice depends on it, so only planning again can vouch for one."""
+    for _ in range(16):
+        budget = _rounded_up(max(error.needed * 1.06, budget * 1.3))
+        try:
+            _plan_within(graph, problem_for(budget))
+            return f"A budget of {format_bytes(budget)} would do."
+        except TooLarge as again:
+            error = again
+        except UnsupportedError:  # a fused region that still cannot run
+            continue
+    return f"A budget of {format_bytes(budget)} would not do either."
+
+
+def _rounded_up(nbytes: float) -> int:
+    """Return a size that prints exactly: at most two digits, and a binary unit."""
+    unit = 1024 ** int(math.log(nbytes, 1024))
+    step = unit * (10 if nbytes >= 100 * unit else 1)
+    return min(math.ceil(nbytes / step) * step, 1024 * unit)
+
+
+def _refusal(error: TooLarge, graph: Graph, problem: Problem, advice: str) -> OutsizeError:
+    budget, node = format_bytes(problem.machine.budget), error.node
+    kept = sum(
+        value.nbytes for value, at in zip(graph.outputs, problem.outputs) if at.medium is Medium.MEMORY
+    )
+    if kept > problem.machine.results and kept > error.needed / 2:
+        return BudgetError(
+            f"The results that out_spaces keeps in memory take {format_bytes(kept)}, and the budget is "
+            f'{budget}. Send them to "disk". {advice}'
+        )
+    if node is None:
+        return BudgetError(f"The budget of {budget} is too small for any work. {advice}")
+    if error.chunked:
+        value, chunks = error.chunked[0], error.chunked[1].chunks or ()
+        return BudgetError(
+            f"The budget of {budget} is too small for the chunks of the file that holds {value}: each has the "
+            f"shape {chunks} ({format_bytes(math.prod(chunks) * value.dtype.itemsize)}), and is decoded or "
+            f"encoded whole. Store the array in smaller chunks, or raise the budget. {advice}"
+        )
+    largest = max((*node.inputs, *node.outputs), key=lambda value: value.nbytes)
+    what = (
+        f"`{node.name}` at {node.source or 'an unknown line'}, on {largest} ({format_bytes(largest.nbytes)}),"
+    )
+    tiling = tiling_of(node)
+    has_whole_axes = any(None in axes for axes in tiling.results) and not (tiling.reduction or tiling.carry)
+    if tiling.is_opaque or has_whole_axes or any(factor.kind is Kind.WHOLE for factor in tiling.factors):
+        return UnsupportedError(f"{what} cannot be cut into tiles that fit in {budget}. {advice}")
+    return BudgetError(f"The budget of {budget} is too small: {what} does not fit. {advice}")

@@ -1,0 +1,143 @@
+"""Loops and branches over large values, which the host drives. Each body is planned once."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+from outsize.ir.control_flow import loop_signature
+from outsize.ir.graph import Graph, Node, Value, flatten, needed, rebuild
+from outsize.planner.locations import IN_MEMORY, ON_DISK, Location, Medium, share_memory
+from outsize.planner.materialize import find_materialized
+from outsize.planner.plan import Branch, HostLoop, LoopBody, Plan, Step
+from outsize.planner.problem import Problem, expected_location
+from outsize.planner.rounding import deciding_floats
+from outsize.rewrites.long_axes import narrow_indices
+from outsize.rewrites.windows import as_dynamic_update
+from outsize.tiling.indexing import SCATTERS
+
+Planner = Callable[[Graph, Problem], Plan]
+_COUNTED = "bytes_read", "bytes_written", "kernel_calls"
+
+
+def plan_control_flow(node: Node, operands: Sequence[Location], outer: Problem, planner: Planner) -> Step:
+    return (_branch if node.name == "cond" else _loop)(node, operands, outer, planner)
+
+
+def _inner(outer: Problem, inputs: Sequence[Location], outputs: Sequence[Location], budget: int) -> Problem:
+    machine = replace(outer.machine, budget=budget, safety=1)
+    return Problem(tuple(inputs), tuple(outputs), machine, outer.measure, is_inner=True)
+
+
+def _homes(values: Sequence[Value], room: int) -> list[Location]:
+    return share_memory([value.nbytes for value in values], room)
+
+
+def _branch(node: Node, operands: Sequence[Location], outer: Problem, planner: Planner) -> Branch:
+    problem = _inner(outer, operands[1:], _homes(node.outputs, outer.machine.buffer), outer.machine.working)
+    plans = [planner(flatten(branch), problem) for branch in node.params["branches"]]
+    figures = {name: max(getattr(plan, name) for plan in plans) for name in (*_COUNTED, "scratch_bytes")}
+    memory = max(plan.peak_memory for plan in plans)
+    return Branch(
+        nodes=[node], inputs=node.inputs, outputs=node.outputs, branches=plans, memory=memory, **figures
+    )
+
+
+def _loop(node: Node, operands: Sequence[Location], outer: Problem, planner: Planner) -> HostLoop:
+    loop, room = loop_signature(node.name, node.params), outer.machine.buffer
+    budget = outer.machine.working - 2 * room  # the carries and the hoisted values wait in memory
+    tested, constants, _, scanned = loop.split(operands)
+    carries, graph = _homes(node.outputs[: loop.carried], room), flatten(loop.body)
+    state = graph.inputs[loop.constants : loop.constants + loop.carried]
+    unchanged = [new is old for new, old in zip(graph.outputs, state)]
+    graph, patched = _patch_in_place(graph, state, carries)
+    roomy = replace(outer.machine, budget=outer.machine.working)
+    results = [
+        expected_location(graph.outputs[i], {}, roomy) if i in patched else at for i, at in enumerate(carries)
+    ]
+    results += [ON_DISK._replace(medium=Medium.GIVEN)] * (len(node.outputs) - loop.carried)
+    results += [IN_MEMORY] * (len(graph.outputs) - len(results))
+
+    problem = _inner(outer, [*constants, *carries, *map(_one_row, scanned)], results, budget)
+    body = _with_hoisting(
+        graph, problem, [True] * len(constants) + unchanged + [False] * len(scanned), room, planner
+    )
+    condition = None
+    if loop.condition:
+        problem = _inner(outer, [*tested, *carries], [IN_MEMORY], budget)
+        condition = _with_hoisting(
+            flatten(loop.condition), problem, [True] * len(tested) + unchanged, room, planner
+        )
+    parts = [part for part in (body, condition) if part]
+    iterations = 1 if condition else node.params["length"]
+    runs = [(part.plan, iterations) for part in parts] + [(part.hoisted, 1) for part in parts if part.hoisted]
+    figures: dict[str, Any] = {
+        name: sum(times * getattr(plan, name) for plan, times in runs) for name in _COUNTED
+    }
+    for i in patched:  # the carry is copied once, and each new part is copied into it
+        whole, part = node.outputs[i].nbytes, graph.outputs[i].nbytes
+        figures["bytes_read"] += (
+            whole * loop.split(operands)[2][i].is_file + iterations * part * results[i].is_file
+        )
+        figures["bytes_written"] += whole + iterations * part
+    waiting = list(zip(node.outputs, carries))
+    for prelude in filter(None, (part.hoisted for part in parts)):
+        waiting += [(value, prelude.locations[value]) for value in prelude.graph.outputs]
+    held = {medium: sum(value.nbytes for value, at in waiting if at.medium is medium) for medium in Medium}
+    return HostLoop(
+        nodes=[node], inputs=node.inputs, outputs=node.outputs, body=body, condition=condition, patched=patched,
+        memory=held[Medium.MEMORY] + max(plan.peak_memory for plan, _ in runs),
+        scratch_bytes=held[Medium.DISK] + max(plan.scratch_bytes for plan, _ in runs),
+        **figures,
+    )  # fmt: skip
+
+
+def _with_hoisting(
+    graph: Graph, problem: Problem, is_fixed: list[bool], room: int, planner: Planner
+) -> LoopBody:
+    """Plan a body, after moving out of it the materialized values that depend on fixed inputs alone."""
+    varying = {value for value, fixed in zip(graph.inputs, is_fixed, strict=True) if not fixed}
+    for node in graph.nodes:
+        if node.has_effects or not varying.isdisjoint(node.inputs):
+            varying.update(node.outputs)
+    pure = [node for node in graph.nodes if not node.has_effects]
+    materialized = find_materialized(graph, problem.machine, {})
+    known = [v for node in graph.nodes if node in materialized for v in node.outputs if v not in varying]
+    # The two plans cannot see each other, so what they must agree on to the last bit is hoisted too.
+    before = set(needed(pure, known))
+    known += [value for value in deciding_floats(graph) if value.node in before and value not in known]
+    trial = rebuild(graph, given=known)
+    used = {*trial.outputs, *(value for node in trial.nodes for value in node.inputs)}
+    hoisted = [value for value, stand_in in zip(known, trial.inputs[len(graph.inputs) :]) if stand_in in used]
+    if not hoisted:
+        return LoopBody(planner(graph, problem), None)
+    homes = tuple(_homes(hoisted, room // 2))
+    prelude = planner(
+        Graph(graph.inputs, needed(pure, hoisted), hoisted, graph.constants), replace(problem, outputs=homes)
+    )
+    return LoopBody(
+        planner(rebuild(graph, given=hoisted), replace(problem, inputs=problem.inputs + homes)), prelude
+    )
+
+
+def _one_row(location: Location) -> Location:
+    """Return the location of one index along an array's first axis."""
+    order = location.order and tuple(axis - 1 for axis in location.order if axis)
+    return location._replace(order=order or None, chunks=(location.chunks and location.chunks[1:]) or None)
+
+
+def _patch_in_place(body: Graph, state: list[Value], homes: list[Location]) -> tuple[Graph, list[int]]:
+    """Have a body give just the new part of each large carry that it updates, and that part's start."""
+    body = rebuild(body, replace=lambda node: None if _may_wrap(node) else as_dynamic_update(node))
+    outputs, patched = list(body.outputs), []
+    for i, (old, home) in enumerate(zip(state, homes)):
+        node = outputs[i].node
+        is_update = node and node.name == "dynamic_update_slice" and node.inputs[0] is old
+        if node and is_update and home.medium is Medium.DISK and not narrow_indices(node):
+            outputs[i] = node.inputs[1]
+            outputs += node.inputs[2:]
+            patched.append(i)
+    return Graph(body.inputs, needed(body.nodes, outputs), outputs, body.constants), patched
+
+
+def _may_wrap(node: Node) -> bool:
+    return node.name in SCATTERS and bool(narrow_indices(node))

@@ -1,0 +1,95 @@
+"""The ordered list of rewrites, and the choice among those that match a node."""
+
+import logging
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from outsize.ir.graph import ArrayFunction, Graph, Node, Replacement, Value, rebuild
+from outsize.machine import MIB, Machine
+
+logger = logging.getLogger("outsize")
+
+
+@dataclass(frozen=True)
+class RewriteContext:
+    """What a rewrite may know of the plan."""
+
+    machine: Machine
+    files: frozenset[Value] = frozenset()  # the inputs that are on disk
+    arguments: frozenset[Value] = frozenset()  # the inputs that are the caller's own, not a loop's
+    constants: Mapping[Value, jax.Array | np.ndarray] = field(default_factory=dict)
+    fits: bool = False  # the program may run as one kernel, so only what spares reading is worth doing
+
+    def is_large(self, nbytes: float) -> bool:
+        """Return True if an array of this size has to be cut into tiles."""
+        return not self.fits and nbytes > self.machine.large
+
+    def spares_reading(self, operand: Value, result: Value) -> bool:
+        """Return True if ``result`` is a small enough part of a file to be fetched by itself."""
+        return operand in self.files and operand.nbytes > max(
+            4 * result.nbytes, min(self.machine.buffer, MIB)
+        )
+
+
+class Declined(NamedTuple):
+    """The answer of a rewrite whose pattern matches, but which should not be used. The log gives its reason."""
+
+    reason: str
+
+
+# None means that the pattern does not match. A bare function is a `Replacement` that saves nothing.
+Proposal = Replacement | ArrayFunction | Declined | None
+Rewrite = Callable[[Node, RewriteContext], Proposal]
+R = TypeVar("R", bound=Rewrite)
+
+REWRITES: dict[str, list[Rewrite]] = {}
+
+
+def rewrite(*names: str) -> Callable[[R], R]:
+    """Register a rewrite for the nodes of these primitives, after those that they have already.
+
+    The first line of its docstring, if it has one, goes into the manual's table of primitives.
+    """
+
+    def register(function: R) -> R:
+        for name in names:
+            REWRITES.setdefault(name, []).append(function)
+        return function
+
+    return register
+
+
+def apply_rewrites(graph: Graph, context: RewriteContext) -> Graph:
+    """Return a graph in which each node has its best replacement, whose own nodes are rewritten in turn."""
+    return rebuild(graph, replace=lambda node: _best(node, context))
+
+
+def _best(node: Node, context: RewriteContext) -> Replacement | None:
+    """Choose the proposal that saves most, and among equals the first."""
+    is_empty = node.outputs and not any(value.size for value in node.outputs)
+    if is_empty and any(value.shape for value in node.inputs) and not node.has_effects:
+        return Replacement(lambda: [jnp.zeros(value.shape, value.dtype) for value in node.outputs], [])
+    offers: list[tuple[str, Replacement]] = []
+    for function in REWRITES.get(node.name, ()):
+        proposal = function(node, context)
+        if isinstance(proposal, Replacement) and proposal.saving < 0:
+            proposal = Declined(f"it would take {-proposal.saving:.3g} s longer")
+        if isinstance(proposal, Declined):
+            logger.debug("rewrite %s refused for %r: %s", function.__name__, node, proposal.reason)
+        elif proposal is not None:
+            offers.append(
+                (function.__name__, proposal if isinstance(proposal, Replacement) else Replacement(proposal))
+            )
+    if not offers:
+        return None
+    (name, best), *losers = sorted(offers, key=lambda offer: -offer[1].saving)
+    for loser, _ in losers:
+        logger.debug("rewrite %s refused for %r: %s saves at least as much", loser, node, name)
+    why = f"it saves {best.saving:.3g} s" if 0 < best.saving < np.inf else "its parts can be tiled"
+    logger.debug("rewrite %s taken for %r: %s", name, node, why)
+    return best

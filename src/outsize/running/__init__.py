@@ -1,1 +1,0 @@
-"""From a plan to its results: kernels, read-ahead, threads, progress, resuming and clusters."""

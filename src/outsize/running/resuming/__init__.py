@@ -1,1 +1,0 @@
-"""Runs that save their state as they go, and continue from it after being killed."""

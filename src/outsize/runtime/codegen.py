@@ -1,0 +1,184 @@
+"""The JAX function that computes one tile of a pass."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.typing import ArrayLike
+
+from outsize.ir.graph import Node, Value
+from outsize.planner.bounds import TileOp
+from outsize.planner.cost import Accumulator, LoopNest
+from outsize.tiling.coords import TileCoords
+from outsize.tiling.rules import State, TileContext
+from outsize.tiling.spans import Box, Span, loops_of, whole
+
+T = TypeVar("T")
+LoadedTiles = dict[Value, list[tuple[Box, Array]]]
+
+
+class KernelOutput(NamedTuple):
+    """What a tile gives: an array for each store, a state for each accumulator, and the carries."""
+
+    stores: list[Array]
+    states: list[State]
+    carries: list[State]
+
+
+def merge(nest: LoopNest, accumulator: Accumulator, earlier: State, later: State) -> State:
+    """Combine the states of tiles that ran one after the other."""
+    reduction = accumulator.op.tiling.reduction
+    if reduction is None:  # the last carry
+        return later
+    is_reversed = nest.runs_backwards and len(nest.extents) - 1 in accumulator.loops
+    return reduction.merge(later, earlier) if is_reversed else reduction.merge(earlier, later)
+
+
+def _either(condition: ArrayLike, first: T, second: T) -> T:
+    return jax.tree.map(lambda a, b: lax.select(condition, a, b), first, second)
+
+
+class Emitter:
+    """Traces a nest at one size of tile, a block at a time if ``block`` is smaller."""
+
+    def __init__(self, nest: LoopNest, sizes: Sequence[int], block: Sequence[int]) -> None:
+        self.nest, self.sizes = nest, tuple(sizes)
+        self.blocked = next(((loop, b) for loop, (b, t) in enumerate(zip(block, sizes)) if 2 * b <= t), None)
+
+    def __call__(self, positions: Array, carries: list[State] | None, *reads: Array) -> KernelOutput:
+        """``positions`` holds the loops' offsets, the scalars that move spans, and a zero."""
+        nest, count = self.nest, len(self.sizes)
+        scalars = {value: positions[count + i] for i, value in enumerate(nest.body.scalars)}
+        coords = TileCoords(
+            nest.extents, self.sizes, [positions[loop] for loop in range(count)], scalars, positions[-1]
+        )
+        tiles: LoadedTiles = defaultdict(list)
+        for (value, box), array in zip(nest.body.reads, reads, strict=True):
+            tiles[value].append((box, array))
+        if self.blocked is None:
+            return self._compute(coords, tiles, nest.body.ops, carries)
+        return self._in_blocks(coords, tiles, carries, *self.blocked)
+
+    def _compute(
+        self, coords: TileCoords, tiles: LoadedTiles, ops: Iterable[TileOp], carries: list[State] | None
+    ) -> KernelOutput:
+        states, new_carries = self._emit(coords, tiles, ops, carries)
+        stores = [_fetch(coords, tiles, value, box) for value, box in self.nest.stores]
+        return KernelOutput(
+            stores, [states[accumulator.op.node] for accumulator in self.nest.accumulators], new_carries
+        )
+
+    def _emit(
+        self, coords: TileCoords, tiles: LoadedTiles, ops: Iterable[TileOp], carries: list[State] | None
+    ) -> tuple[dict[Node, State], list[State]]:
+        states: dict[Node, State] = {}
+        new_carries: list[State] = []
+        for op in ops:
+            node, tiling = op.node, op.tiling
+            tile = TileContext(coords, node, tiling, op.domain, op.boxes)
+            operands = [_fetch(coords, tiles, value, box) for value, box in zip(op.inputs, op.boxes)]
+            if tiling.reduction and op.is_reduced:
+                states[node] = tiling.reduction.partial(tile, *operands)
+                continue
+            if tiling.carry and op.is_carried:
+                carry = tiling.carry.initial(tile, *operands)
+                if carries is not None:
+                    edge = coords.extents[-1] - coords.sizes[-1] if tiling.carry.reverse else 0
+                    carry = _either(coords.offsets[-1] == edge, carry, carries[len(new_carries)])
+                states[node], results = tiling.carry.step(tile, carry, *operands)
+                new_carries.append(states[node])
+            else:
+                results = tiling.emit(tile, *operands)
+            if node.is_pinned:  # or XLA may compute it again for each use, even within one kernel
+                results = lax.optimization_barrier(results)
+            for value, array in zip(node.outputs, results, strict=True):
+                box = op.box(value)
+                assert (array.shape, array.dtype) == (coords.shape(box), value.dtype), (
+                    f"{node.name} gave {array}"
+                )
+                tiles[value].append((box, array))
+        return states, new_carries
+
+    def _in_blocks(
+        self, coords: TileCoords, tiles: LoadedTiles, carries: list[State] | None, loop: int, size: int
+    ) -> KernelOutput:
+        nest, length = self.nest, self.sizes[loop]
+        moving = [op for op in nest.body.ops if loop in loops_of(op.domain)]
+        self._emit(coords, tiles, (e for e in nest.body.ops if loop not in loops_of(e.domain)), None)
+
+        def within(inner: TileCoords, box: Box) -> list[Array]:
+            return [
+                jnp.asarray(inner.start(s) - coords.start(s) if s.loop == loop else 0, coords.index_dtype)
+                for s in box
+            ]
+
+        def block(
+            first: ArrayLike, carries: list[State] | None, size: int
+        ) -> tuple[KernelOutput, list[list[Array]]]:
+            sizes, offsets = list(coords.sizes), list(coords.offsets)
+            sizes[loop], offsets[loop] = size, offsets[loop] + first
+            inner = TileCoords(coords.extents, sizes, offsets, coords.scalars, coords.zero)
+            parts: LoadedTiles = defaultdict(list)
+            for value, held in tiles.items():
+                for box, array in held:
+                    if loop in loops_of(box):
+                        array = _block_of(array, within(inner, box), inner.shape(box))
+                    parts[value].append((box, array))
+            return self._compute(inner, parts, moving, carries), [
+                within(inner, box) for _, box in nest.stores
+            ]
+
+        traced_once = jax.jit(block, static_argnums=2, inline=True)
+
+        def advance(done: KernelOutput, first: ArrayLike, size: int, is_first: ArrayLike) -> KernelOutput:
+            made, corners = traced_once(jnp.asarray(first, coords.index_dtype), done.carries, size)
+            stores = [
+                lax.dynamic_update_slice(whole, part, corner, allow_negative_indices=False)
+                for whole, part, corner in zip(done.stores, made.stores, corners)
+            ]
+            merged = [merge(nest, *triple) for triple in zip(nest.accumulators, done.states, made.states)]
+            return KernelOutput(stores, _either(is_first, made.states, merged), made.carries)
+
+        count, rest = divmod(length, size)
+        backwards = nest.runs_backwards
+        like = traced_once.eval_shape(jnp.zeros((), coords.index_dtype), carries, size)[0]
+        blank = jax.tree.map(lambda a: jnp.zeros(a.shape, a.dtype), like)
+        stores = [lax.empty(coords.shape(box), value.dtype) for value, box in nest.stores]
+        done = KernelOutput(stores, blank.states, carries or blank.carries)
+        if rest and backwards:
+            done = advance(done, count * size, rest, True)
+
+        def turn(i: Array, done: KernelOutput) -> KernelOutput:
+            return advance(
+                done, (count - 1 - i if backwards else i) * size, size, (i == 0) & (not (rest and backwards))
+            )
+
+        done = lax.fori_loop(0, count, turn, done)
+        return advance(done, count * size, rest, False) if rest and not backwards else done
+
+
+def _block_of(tile: Array, start: Sequence[Array], shape: Sequence[int]) -> Array:
+    if tile.dtype in (jnp.float8_e4m3fn, jnp.float8_e5m2):  # XLA would convert these to slice them
+        block = _block_of(lax.bitcast_convert_type(tile, jnp.uint8), start, shape)
+        return lax.bitcast_convert_type(block, tile.dtype)
+    return lax.dynamic_slice(tile, start, shape, allow_negative_indices=False)
+
+
+def _fetch(coords: TileCoords, tiles: LoadedTiles, value: Value, box: Box) -> Array:
+    """A box of a value, out of a tile that has been read or computed."""
+    if value.literal is not None:
+        return jnp.asarray(value.literal)
+
+    def serves(have: Span, want: Span, length: int) -> bool:
+        return have.holds(want.clipped(length))
+
+    for have, array in tiles[value]:
+        if all(map(serves, have, box, value.shape)):
+            return coords.crop(array, have, box)
+    for have, array in tiles[value]:  # an axis that had to be computed whole
+        if all(serves(h, w, n) or h == whole(n) for h, w, n in zip(have, box, value.shape)):
+            return coords.crop(array, have, box)
+    raise AssertionError(f"no tile of {value} holds {box}")
