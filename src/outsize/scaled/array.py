@@ -2,7 +2,6 @@
 
 import contextlib
 import math
-import operator
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -11,32 +10,17 @@ import jax.numpy as jnp
 import numpy as np
 
 from outsize.scaled.formats import FORMATS, ScalingError, checked_dtype
-from outsize.scaled.layout import Layout, Shape, checked_axis, checked_block
+from outsize.scaled.layout import ScaleLayout, checked_axis, checked_block
 
 
-def _in_mode(f: Callable[..., Any], *args: Any) -> Any:
+def in_mode(f: Callable[..., Any], *args: Any) -> Any:
     """Call ``f``. A leaf that plain JAX takes only in a mode, as a `DiskArray` is, offers that mode."""
     modes = (leaf._mode() for leaf in jax.tree.leaves(args) if hasattr(type(leaf), "_mode"))
     with next(modes, contextlib.nullcontext()):
         return f(*args)
 
 
-def _call(f: Callable[..., Any], *args: Any) -> Any:
-    from outsize.scaled.transform import autoscale  # which is built on this module
-
-    return _in_mode(autoscale(f), *args)
-
-
-def _binary(op: Callable[[Any, Any], Any], reflected: bool = False) -> Any:
-    def method(self: "ScaledArray", other: Any) -> Any:
-        if not isinstance(other, ScaledArray | jax.Array | np.ndarray | np.generic | int | float):
-            return NotImplemented
-        return _call(op, other, self) if reflected else _call(op, self, other)
-
-    return method
-
-
-def _reshaped(x: Any, shape: Shape) -> Any:
+def _reshaped(x: Any, shape: tuple[int, ...]) -> Any:
     return jax.ShapeDtypeStruct(shape, x.dtype) if isinstance(x, jax.ShapeDtypeStruct) else x.reshape(shape)
 
 
@@ -60,6 +44,12 @@ class ScaledArray:
 
     __slots__ = ("_scale", "axis", "block", "data")
     __array_ufunc__ = None  # makes NumPy's operators defer to ours
+    __hash__ = None  # type: ignore[assignment]  # since == compares elements
+
+    # These and the arithmetic operators are calls of `autoscale`, so transform.py attaches them.
+    T: "ScaledArray"
+    reshape: Callable[..., "ScaledArray"]
+    __getitem__: Callable[[Any], "ScaledArray"]
 
     def __init__(self, data: Any, scale: Any, *, block: int | None = None, axis: int | None = None) -> None:
         if block is None and axis is not None:
@@ -106,13 +96,13 @@ class ScaledArray:
         return scale
 
     @property
-    def layout(self) -> Layout:
+    def layout(self) -> ScaleLayout:
         """Which elements share a scale."""
         axis = None if self.axis is None else checked_axis(self.axis, self.shape)
-        return Layout(self.shape, np.shape(self.scale), self.block, axis)
+        return ScaleLayout(self.shape, np.shape(self.scale), self.block, axis)
 
     @property
-    def shape(self) -> Shape:
+    def shape(self) -> tuple[int, ...]:
         return tuple(self.data.shape)
 
     @property
@@ -137,13 +127,6 @@ class ScaledArray:
         """The bytes of the data and the scale together."""
         return self.size * self.dtype.itemsize + 4 * math.prod(self.layout.scale_shape)
 
-    @property
-    def T(self) -> "ScaledArray":
-        return _call(jnp.transpose, self)
-
-    def reshape(self, *shape: Any) -> "ScaledArray":
-        return _call(lambda x: x.reshape(*shape), self)
-
     def to_array(self, dtype: Any = jnp.float32) -> jax.Array:
         """The values that this stands for, as an ordinary array."""
         layout = self.layout
@@ -152,7 +135,7 @@ class ScaledArray:
         def product(x: ScaledArray) -> jax.Array:
             return (jnp.astype(x.data, jnp.float32) * layout.spread(x.scale)).astype(dtype)
 
-        return _in_mode(product, self)
+        return in_mode(product, self)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         return np.array(self.to_array(), dtype, copy=copy)
@@ -169,26 +152,8 @@ class ScaledArray:
     def __iter__(self) -> Iterator["ScaledArray"]:
         return (self[i] for i in range(len(self)))
 
-    def __getitem__(self, index: Any) -> "ScaledArray":
-        return _call(lambda x: x[index], self)
-
-    def __neg__(self) -> "ScaledArray":
-        return _call(operator.neg, self)
-
     def __pos__(self) -> "ScaledArray":
         return self
-
-    def __abs__(self) -> "ScaledArray":
-        return _call(abs, self)
-
-    __add__, __radd__ = _binary(operator.add), _binary(operator.add, reflected=True)
-    __sub__, __rsub__ = _binary(operator.sub), _binary(operator.sub, reflected=True)
-    __mul__, __rmul__ = _binary(operator.mul), _binary(operator.mul, reflected=True)
-    __truediv__, __rtruediv__ = _binary(operator.truediv), _binary(operator.truediv, reflected=True)
-    __pow__, __rpow__ = _binary(operator.pow), _binary(operator.pow, reflected=True)
-    __matmul__, __rmatmul__ = _binary(operator.matmul), _binary(operator.matmul, reflected=True)
-    __lt__, __le__, __eq__ = _binary(operator.lt), _binary(operator.le), _binary(operator.eq)
-    __gt__, __ge__, __ne__ = _binary(operator.gt), _binary(operator.ge), _binary(operator.ne)
 
     def __repr__(self) -> str:
         blocks = f", block={self.block}, axis={self.axis}" if self.block else ""
@@ -207,6 +172,6 @@ def is_scaled(x: Any) -> bool:
     return isinstance(x, ScaledArray)
 
 
-def assemble(data: Any, scale: Any, layout: Layout) -> ScaledArray:
+def assemble(data: Any, scale: Any, layout: ScaleLayout) -> ScaledArray:
     """A `ScaledArray` with the blocks of ``layout``."""
     return ScaledArray(data, scale, block=layout.block, axis=layout.axis)

@@ -12,7 +12,7 @@ from jax.extend.core import JaxprEqn
 from outsize.program import compat
 from outsize.scaled.array import assemble
 from outsize.scaled.interpreter import Scaler
-from outsize.scaled.layout import Layout
+from outsize.scaled.layout import ScaleLayout
 from outsize.scaled.values import Ancestry, ancestry_of, as_operand, descend, narrow, wide
 
 _CONTRACTIONS = {"dot_general", "conv_general_dilated"}
@@ -43,7 +43,7 @@ def only_contracted(count: int, *readers: tuple[Any, int]) -> list[bool]:
 
 
 @dataclass(frozen=True)
-class _Carry:
+class _CarryForm:
     """The form that a carried value has in every iteration.
 
     It is narrow where that loses nothing more: if the body passes its scale through, or only contracts it
@@ -52,9 +52,9 @@ class _Carry:
 
     contracted: bool
     ancestry: Ancestry | None = None
-    layout: Layout | None = None  # None if it is wide
+    layout: ScaleLayout | None = None  # None if it is wide
 
-    def joined(self, x: Any, control: Ancestry | None, first: bool = False) -> "_Carry":
+    def joined(self, x: Any, control: Ancestry | None, first: bool = False) -> "_CarryForm":
         """The form that also suits ``x``, in a loop whose length depends on ``control``."""
         ancestry, held = ancestry_of(self.ancestry, x, control), narrow(x)
         if ancestry is None or x.dtype != jnp.float32 or math.prod(x.shape) == 1:
@@ -85,7 +85,7 @@ class Carries:
 
     def __init__(self, scaler: Scaler, eqn: JaxprEqn, start: Sequence[Any], contracted: list[bool]) -> None:
         self.scaler, self.eqn, self.start = scaler, eqn, [as_operand(x) for x in start]
-        self.forms = [_Carry(c).joined(x, None, first=True) for c, x in zip(contracted, self.start)]
+        self.forms = [_CarryForm(c).joined(x, None, first=True) for c, x in zip(contracted, self.start)]
 
     def pack(self, carries: Sequence[Any]) -> list[Any]:
         """Each carry in its form."""

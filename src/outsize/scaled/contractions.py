@@ -15,13 +15,13 @@ from jax.sharding import PartitionSpec
 
 from outsize.program.interpreter import bind
 from outsize.scaled.array import ScaledArray
-from outsize.scaled.exponents import Factor, factor, multiplied
+from outsize.scaled.exponents import ScaleFactor, factor, multiplied
 from outsize.scaled.formats import is_float
 from outsize.scaled.interpreter import Scaler
 from outsize.scaled.layout import measured_over, split_blocks
 from outsize.scaled.movement import unblocked
 from outsize.scaled.rounding import straight_through
-from outsize.scaled.values import Ancestry, Value, ancestry_of, as_operand, narrow, result_type, wide
+from outsize.scaled.values import Ancestry, ScaledValue, ancestry_of, as_operand, narrow, result_type, wide
 from outsize.tiling import widening
 
 # A product this long with an operand this thin costs only the reading of its other operand.
@@ -65,10 +65,10 @@ class _Operand:
 
     data: jax.Array
     scale: jax.Array | None = None  # of the data's rank, and of size 1 along the summed axes
-    gain: Factor | None = None
+    gain: ScaleFactor | None = None
 
 
-def _as_held(held: ScaledArray, gain: Factor | None = None) -> _Operand:
+def _as_held(held: ScaledArray, gain: ScaleFactor | None = None) -> _Operand:
     held = unblocked(held, range(held.ndim))
     return _Operand(held.data, held.scale.reshape(held.layout.counts), gain)
 
@@ -98,20 +98,22 @@ def _prepared(scaler: Scaler, eqn: JaxprEqn, sides: Sequence[_Side], dtype: np.d
     return [prepare(left, right, "left operand"), prepare(right, left, "right operand")]
 
 
-def _rescale(product: jax.Array, scales: Sequence[Any], gains: Sequence[Factor | None]) -> jax.Array:
+def _rescale(product: jax.Array, scales: Sequence[Any], gains: Sequence[ScaleFactor | None]) -> jax.Array:
     factors = [gain for gain in gains if gain is not None] + [factor(s) for s in scales if s is not None]
-    return multiplied(product, reduce(Factor.times, factors)) if factors else product
+    return multiplied(product, reduce(ScaleFactor.times, factors)) if factors else product
 
 
-def _finish(scaler: Scaler, eqn: JaxprEqn, product: jax.Array, ancestry: Ancestry, *operands: Any) -> Value:
+def _finish(
+    scaler: Scaler, eqn: JaxprEqn, product: jax.Array, ancestry: Ancestry, *operands: Any
+) -> ScaledValue:
     product = product.astype(result_type(eqn).dtype)
     if scaler.differentiable:
         product = straight_through(product, bind(eqn, [wide(x) for x in operands])[0])
-    return Value(ancestry, product)
+    return ScaledValue(ancestry, product)
 
 
 @Scaler.rule("dot_general")
-def _dot_general(scaler: Scaler, eqn: JaxprEqn, x: Any, y: Any) -> Value:
+def _dot_general(scaler: Scaler, eqn: JaxprEqn, x: Any, y: Any) -> ScaledValue:
     summed, batch = eqn.params["dimension_numbers"]
     sides = [
         _Side(scaler.detached(as_operand(v)), tuple(s), tuple(b)) for v, s, b in zip((x, y), summed, batch)
@@ -204,7 +206,7 @@ def _split_side(side: _Side, axis: int, block: int) -> _Side:
 
 
 @Scaler.rule("conv_general_dilated")
-def _convolution(scaler: Scaler, eqn: JaxprEqn, x: Any, y: Any) -> Value:
+def _convolution(scaler: Scaler, eqn: JaxprEqn, x: Any, y: Any) -> ScaledValue:
     ancestry = ancestry_of(x, y)
     if ancestry is None or not is_float(eqn.invars[0].aval):
         return scaler.decline(eqn, x, y)

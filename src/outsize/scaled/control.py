@@ -18,7 +18,7 @@ from outsize.scaled.formats import is_float
 from outsize.scaled.interpreter import Scaler
 from outsize.scaled.movement import unblocked
 from outsize.scaled.rounding import straight_through
-from outsize.scaled.values import Ancestry, Value, ancestry_of, descend, narrow, wide
+from outsize.scaled.values import Ancestry, ScaledValue, ancestry_of, descend, narrow, wide
 
 
 def _lean(scaler: Scaler, x: Any) -> Any:
@@ -137,5 +137,5 @@ def _custom_derivative(scaler: Scaler, eqn: JaxprEqn, *operands: Any) -> list[An
     results = []
     for x, ideal in zip(inner.run(body, *constants), bind(eqn, [wide(x) for x in operands])):
         values = straight_through(wide(x), ideal) if is_float(ideal) else ideal
-        results.append(replace(x, wide=values) if isinstance(x, Value) else values)
+        results.append(replace(x, wide=values) if isinstance(x, ScaledValue) else values)
     return results

@@ -13,23 +13,23 @@ from outsize.program.interpreter import bind
 from outsize.scaled.array import assemble
 from outsize.scaled.exponents import factor
 from outsize.scaled.interpreter import Scaler
-from outsize.scaled.layout import Layout
-from outsize.scaled.values import Value, narrow, result_type, wide
+from outsize.scaled.layout import ScaleLayout
+from outsize.scaled.values import ScaledValue, narrow, result_type, wide
 
 
 def is_zero(x: Any) -> bool:
     """Whether an operand is a scalar that is known to be zero while tracing."""
-    return not isinstance(x, Value | jax.core.Tracer) and np.ndim(x) == 0 and bool(x == 0)
+    return not isinstance(x, ScaledValue | jax.core.Tracer) and np.ndim(x) == 0 and bool(x == 0)
 
 
 @Scaler.rule("copy", "name", "stop_gradient", "convert_element_type")
-def _identity(scaler: Scaler, eqn: JaxprEqn, x: Value) -> Any:
+def _identity(scaler: Scaler, eqn: JaxprEqn, x: ScaledValue) -> Any:
     if x.narrow is None or result_type(eqn).dtype != jnp.float32:
         return scaler.decline(eqn, x)
     return x if x.wide is None else replace(x, wide=bind(eqn, [x.wide])[0])
 
 
-def _gained(scaler: Scaler, result: Value, x: Any, scalar: Any, divide: bool = False) -> Value:
+def _gained(scaler: Scaler, result: ScaledValue, x: Any, scalar: Any, divide: bool = False) -> ScaledValue:
     """``result``, which is ``x`` times or over ``scalar``, with the narrow data of ``x`` if that will do."""
     if narrow(x) is None or x.shape != result.shape or math.prod(getattr(scalar, "shape", ())) != 1:
         return result
@@ -41,23 +41,23 @@ def _gained(scaler: Scaler, result: Value, x: Any, scalar: Any, divide: bool = F
 
 
 @Scaler.rule("mul")
-def _mul(scaler: Scaler, eqn: JaxprEqn, x: Any, y: Any) -> Value:
+def _mul(scaler: Scaler, eqn: JaxprEqn, x: Any, y: Any) -> ScaledValue:
     result = _gained(scaler, scaler.decline(eqn, x, y), x, y)
     return result if result.narrow is not None else _gained(scaler, result, y, x)
 
 
 @Scaler.rule("div")
-def _div(scaler: Scaler, eqn: JaxprEqn, x: Any, y: Any) -> Value:
+def _div(scaler: Scaler, eqn: JaxprEqn, x: Any, y: Any) -> ScaledValue:
     return _gained(scaler, scaler.decline(eqn, x, y), x, y, divide=True)
 
 
 @Scaler.rule("neg")
-def _neg(scaler: Scaler, eqn: JaxprEqn, x: Value) -> Value:
+def _neg(scaler: Scaler, eqn: JaxprEqn, x: ScaledValue) -> ScaledValue:
     return _gained(scaler, scaler.decline(eqn, x), x, -1.0)
 
 
 @Scaler.rule("abs", "max", "min", "reduce_max", "reduce_min")
-def _homogeneous(scaler: Scaler, eqn: JaxprEqn, *operands: Any) -> Value:
+def _homogeneous(scaler: Scaler, eqn: JaxprEqn, *operands: Any) -> ScaledValue:
     """``f(data * scale) == f(data * sign(scale)) * abs(scale)``, and ``f`` makes no new magnitudes."""
     result = scaler.decline(eqn, *operands)
     x, *others = [x for x in operands if not is_zero(x)]
@@ -68,6 +68,6 @@ def _homogeneous(scaler: Scaler, eqn: JaxprEqn, *operands: Any) -> Value:
         return result
     signed = held.data.astype(jnp.float32) * held.layout.spread(jnp.where(held.scale < 0, -1, 1))
     [data] = bind(eqn, [signed if operand is x else operand for operand in operands])
-    layout = Layout(result.shape) if reduced else held.layout
+    layout = ScaleLayout(result.shape) if reduced else held.layout
     scale = jnp.abs(held.scale).reshape(layout.scale_shape)
     return replace(result, narrow=assemble(data.astype(held.dtype), scale, layout))

@@ -31,32 +31,32 @@ def exponent_to_fit(magnitude: jax.Array, peak: float) -> jax.Array:
     return (_bits(magnitude) - np.float32(peak).view(np.int32) + _FRACTION_MASK) >> _FRACTION_BITS
 
 
-class Factor(NamedTuple):
+class ScaleFactor(NamedTuple):
     """``mantissa * 2**exponent``. The mantissa's magnitude is in [1, 2), or is zero, inf or NaN."""
 
     mantissa: jax.Array
     exponent: jax.Array
 
-    def times(self, other: "Factor") -> "Factor":
+    def times(self, other: "ScaleFactor") -> "ScaleFactor":
         return factor(self.mantissa * other.mantissa, self.exponent + other.exponent)
 
-    def over(self, other: "Factor") -> "Factor":
+    def over(self, other: "ScaleFactor") -> "ScaleFactor":
         return factor(self.mantissa / other.mantissa, self.exponent - other.exponent)
 
 
 @jax.jit
-def factor(x: Any, exponent: Any = 0) -> Factor:
-    """``x * 2**exponent`` as a `Factor`."""
+def factor(x: Any, exponent: Any = 0) -> ScaleFactor:
+    """``x * 2**exponent`` as a `ScaleFactor`."""
     x = jnp.asarray(x, jnp.float32)
     biased = (_bits(x) >> _FRACTION_BITS) & 0xFF
     normal = (biased != 0) & (biased != 0xFF)
     own = jnp.where(normal, biased - _BIAS, 0)
     mantissa = lax.bitcast_convert_type(_bits(x) - (own << _FRACTION_BITS), jnp.float32)
-    return Factor(mantissa, jnp.where(normal, own + exponent, 0))
+    return ScaleFactor(mantissa, jnp.where(normal, own + exponent, 0))
 
 
 @jax.jit
-def multiplied(x: jax.Array, by: Factor) -> jax.Array:
+def multiplied(x: jax.Array, by: ScaleFactor) -> jax.Array:
     """``x * by``, in two steps that lead the same way, so that neither leaves the range before the result."""
     half = by.exponent >> 1
     return x * (by.mantissa * power_of_two(half)) * power_of_two(by.exponent - half)

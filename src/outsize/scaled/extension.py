@@ -12,7 +12,7 @@ from outsize.scaled.array import ScaledArray
 from outsize.scaled.formats import ScalingError, is_float
 from outsize.scaled.interpreter import Scaler
 from outsize.scaled.rounding import straight_through
-from outsize.scaled.values import Value, ancestry_of, as_operand, result_type, wide
+from outsize.scaled.values import ScaledValue, ancestry_of, as_operand, result_type, wide
 
 
 def register_scaled_op(
@@ -68,5 +68,5 @@ def _apply(rule: Rule, scaler: Scaler, eqn: JaxprEqn, *operands: Any) -> Any:
             values.append(scaler.hold(ancestry, x, ideal))
             continue
         x = x.to_array(aval.dtype) if isinstance(x, ScaledArray) else x.astype(aval.dtype)
-        values.append(Value(ancestry, straight_through(x, ideal) if is_float(ideal) else x))
+        values.append(ScaledValue(ancestry, straight_through(x, ideal) if is_float(ideal) else x))
     return values if eqn.primitive.multiple_results else values[0]

@@ -60,5 +60,5 @@ def widest(dtypes: Iterable[np.dtype]) -> np.dtype:
 
 
 def is_float(x: Any) -> bool:
-    """Whether an array, an abstract value or a `Value` holds real floating-point numbers."""
+    """Whether an array, an abstract value or a `ScaledValue` holds real floating-point numbers."""
     return hasattr(x, "dtype") and jnp.issubdtype(x.dtype, jnp.floating)

@@ -11,21 +11,21 @@ from jax.extend.core import JaxprEqn
 
 from outsize.program.interpreter import Interpreter, bind
 from outsize.scaled.array import ScaledArray
-from outsize.scaled.layout import Layout
+from outsize.scaled.layout import ScaleLayout
 from outsize.scaled.report import Recorder
 from outsize.scaled.rounding import exact_scalar, measure, straight_through
-from outsize.scaled.values import Ancestry, Value, ancestry_of, descend, narrow, wide
+from outsize.scaled.values import Ancestry, ScaledValue, ancestry_of, descend, narrow, wide
 
 
 @dataclass
 class Scaler(Interpreter):
-    """Evaluates a jaxpr on `Value`s and plain arrays. A rule runs only if some operand is a `Value`."""
+    """Evaluates a jaxpr on `ScaledValue`s and plain arrays. An equation of plain operands runs as it is."""
 
-    differentiable: bool = False  # whether every Value must keep a wide form, to carry its derivative
+    differentiable: bool = False  # whether every ScaledValue must keep a wide form, to carry its derivative
     recorder: Recorder | None = None
 
     def apply(self, eqn: JaxprEqn, operands: list[Any]) -> list[Any]:
-        if any(isinstance(x, Value) for x in operands):
+        if any(isinstance(x, ScaledValue) for x in operands):
             return super().apply(eqn, operands)
         return bind(eqn, operands)
 
@@ -38,21 +38,23 @@ class Scaler(Interpreter):
         results = self.default(eqn, list(operands))
         return results if eqn.primitive.multiple_results else results[0]
 
-    def enter(self, x: ScaledArray) -> Value:
-        """The `Value` of a scaled argument."""
+    def enter(self, x: ScaledArray) -> ScaledValue:
+        """The `ScaledValue` of a scaled argument."""
         x.layout.check()
         ancestry = Ancestry(x.dtype, frozenset([x.layout]))
         if self.differentiable:
-            return Value(ancestry, x.to_array(), lax.stop_gradient(x))
-        return Value(ancestry, narrow=x)
+            return ScaledValue(ancestry, x.to_array(), lax.stop_gradient(x))
+        return ScaledValue(ancestry, narrow=x)
 
-    def hold(self, ancestry: Ancestry, held: ScaledArray, ideal: Any) -> Value:
-        """The `Value` of ``held``, which has the derivative of the operand ``ideal``."""
+    def hold(self, ancestry: Ancestry, held: ScaledArray, ideal: Any) -> ScaledValue:
+        """The `ScaledValue` of ``held``, which has the derivative of the operand ``ideal``."""
         if self.differentiable:
-            return Value(ancestry, straight_through(held.to_array(), wide(ideal)), held)
-        return Value(ancestry, narrow=held)
+            return ScaledValue(ancestry, straight_through(held.to_array(), wide(ideal)), held)
+        return ScaledValue(ancestry, narrow=held)
 
-    def round(self, x: Any, dtype: np.dtype, layout: Layout, eqn: JaxprEqn | None, role: str) -> ScaledArray:
+    def round(
+        self, x: Any, dtype: np.dtype, layout: ScaleLayout, eqn: JaxprEqn | None, role: str
+    ) -> ScaledArray:
         """Measure and round an operand. The result has no derivative."""
         values = self.detached(jnp.asarray(wide(x), jnp.float32))
         rounded = measure(values, dtype, layout, loud=True)

@@ -12,20 +12,18 @@ from jax import lax
 
 from outsize.scaled.formats import ScalingError
 
-Shape = tuple[int, ...]
-
 
 @dataclass(frozen=True)
-class Layout:
+class ScaleLayout:
     """The shape of an array and that of its scale, which is ``()`` or has the array's rank."""
 
-    shape: Shape
-    scale_shape: Shape = ()
+    shape: tuple[int, ...]
+    scale_shape: tuple[int, ...] = ()
     block: int | None = None
     axis: int | None = None  # of the blocks; never negative
 
     @property
-    def counts(self) -> Shape:
+    def counts(self) -> tuple[int, ...]:
         """The number of scales along each axis."""
         return self.scale_shape or (1,) * len(self.shape)
 
@@ -76,7 +74,7 @@ def split_blocks(x: jax.Array, axis: int, block: int) -> jax.Array:
     return x.reshape(*x.shape[:axis], count, block, *x.shape[axis + 1 :])
 
 
-def checked_axis(axis: Any, shape: Shape) -> int:
+def checked_axis(axis: Any, shape: tuple[int, ...]) -> int:
     """``axis`` counted from the front."""
     if not hasattr(axis, "__index__") or not -len(shape) <= axis < len(shape):
         allowed = f"an integer from {-len(shape)} to {len(shape) - 1}" if shape else "no axis and no block"
@@ -91,27 +89,27 @@ def checked_block(block: Any) -> int:
     return operator.index(block)
 
 
-def measured_over(shape: Shape, axis: Any = None, block: Any = None) -> Layout:
+def measured_over(shape: tuple[int, ...], axis: Any = None, block: Any = None) -> ScaleLayout:
     """The layout with one scale across ``axis``, or one for each ``block`` elements along it."""
     if block is not None:
         block, axis = checked_block(block), checked_axis(-1 if axis is None else axis, shape)
-        return Layout(shape, (*shape[:axis], -(-shape[axis] // block), *shape[axis + 1 :]), block, axis)
+        return ScaleLayout(shape, (*shape[:axis], -(-shape[axis] // block), *shape[axis + 1 :]), block, axis)
     if axis is None:
-        return Layout(shape)
+        return ScaleLayout(shape)
     axes = {checked_axis(a, shape) for a in (axis if isinstance(axis, tuple | list) else [axis])}
-    return Layout(shape, tuple(1 if i in axes else n for i, n in enumerate(shape)))
+    return ScaleLayout(shape, tuple(1 if i in axes else n for i, n in enumerate(shape)))
 
 
-def inherited(shape: Shape, sources: Iterable[Layout]) -> Layout:
+def inherited(shape: tuple[int, ...], sources: Iterable[ScaleLayout]) -> ScaleLayout:
     """The layout for a new array, given those of the arrays that it was computed from.
 
     Sources of the same shape come first, so that a state which is updated keeps its layout.
     """
 
-    def fits(source: Layout) -> bool:
+    def fits(source: ScaleLayout) -> bool:
         return len(source.shape) == len(shape) and all(source.shape[a] == shape[a] for a in source.varying)
 
-    def merit(source: Layout) -> tuple[Any, ...]:
+    def merit(source: ScaleLayout) -> tuple[Any, ...]:
         return source.shape == shape, math.prod(source.counts), source.scale_shape, source.block or 0
 
-    return replace(max(filter(fits, sources), key=merit, default=Layout(shape)), shape=shape)
+    return replace(max(filter(fits, sources), key=merit, default=ScaleLayout(shape)), shape=shape)

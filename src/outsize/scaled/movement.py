@@ -14,8 +14,7 @@ from outsize.program.interpreter import bind
 from outsize.scaled.array import ScaledArray, assemble
 from outsize.scaled.exact import is_zero
 from outsize.scaled.interpreter import Scaler
-from outsize.scaled.layout import Shape
-from outsize.scaled.values import Value, ancestry_of, narrow, result_type, wide
+from outsize.scaled.values import ScaledValue, ancestry_of, narrow, result_type, wide
 
 Move = Callable[..., ScaledArray | list[ScaledArray] | None]
 
@@ -45,10 +44,10 @@ def _moves(*names: str) -> Callable[[Move], Move]:
     return register
 
 
-def _compact(x: Value) -> Value:
+def _compact(x: ScaledValue) -> ScaledValue:
     """Drop a narrow form that has come to have a scale for every element."""
     if x.narrow is not None and x.narrow.size > 1 and x.narrow.layout.scale_shape == x.shape:
-        return Value(x.ancestry, wide(x))
+        return ScaledValue(x.ancestry, wide(x))
     return x
 
 
@@ -57,11 +56,11 @@ def unblocked(x: ScaledArray, axes: Container[int | None]) -> ScaledArray:
     return ScaledArray(x.data, x.layout.spread(x.scale)) if x.layout.axis in axes else x
 
 
-def _cut_axes(x: ScaledArray, shape: Shape) -> list[int]:
+def _cut_axes(x: ScaledArray, shape: tuple[int, ...]) -> list[int]:
     return [axis for axis, (before, after) in enumerate(zip(x.shape, shape)) if before != after]
 
 
-def _window(x: ScaledArray, sizes: Shape) -> Shape:
+def _window(x: ScaledArray, sizes: tuple[int, ...]) -> tuple[int, ...]:
     """How many scales a window of the data covers; along the blocks it must start at zero."""
     block, axis = x.block or 1, x.layout.axis
     sizes = tuple(-(-size // block) if i == axis else size for i, size in enumerate(sizes))
@@ -101,7 +100,7 @@ def _squeeze(eqn: JaxprEqn, x: ScaledArray) -> ScaledArray:
     return _relabelled(bind(eqn, [x.data])[0], x, {old: new for new, old in enumerate(kept)})
 
 
-def _matching_runs(old: Shape, new: Shape) -> Iterator[tuple[list[int], list[int]]]:
+def _matching_runs(old: tuple[int, ...], new: tuple[int, ...]) -> Iterator[tuple[list[int], list[int]]]:
     """The shortest runs of axes in two shapes that hold the same elements, ignoring axes of size 1."""
     old_axes, new_axes = ([axis for axis, n in enumerate(shape) if n != 1] for shape in (old, new))
     while old_axes:

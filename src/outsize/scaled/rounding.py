@@ -10,9 +10,9 @@ from jax import lax
 
 from outsize.errors import UnsupportedError
 from outsize.scaled.array import ScaledArray, assemble
-from outsize.scaled.exponents import Factor, clamp_exponent, exponent_to_fit, factor, power_of_two
+from outsize.scaled.exponents import ScaleFactor, clamp_exponent, exponent_to_fit, factor, power_of_two
 from outsize.scaled.formats import FORMATS, NARROW, ScalingError, checked_dtype
-from outsize.scaled.layout import Layout, measured_over
+from outsize.scaled.layout import ScaleLayout, measured_over
 
 
 def as_scaled(x: Any, dtype: Any, *, axis: Any = None, block: int | None = None) -> ScaledArray:
@@ -52,7 +52,7 @@ def _integers_as_floats(x: Any) -> Any:
 
 
 @partial(jax.jit, static_argnames=("dtype", "layout", "loud"))
-def measure(x: jax.Array, dtype: np.dtype, layout: Layout, loud: bool = False) -> ScaledArray:
+def measure(x: jax.Array, dtype: np.dtype, layout: ScaleLayout, loud: bool = False) -> ScaledArray:
     """Round ``x``. If ``loud``, an inf or NaN that int8 cannot hold turns its scale into NaN."""
     limits = FORMATS[dtype]
     x = x.astype(jnp.float32)
@@ -84,7 +84,7 @@ def _cast(values: jax.Array, dtype: np.dtype) -> jax.Array:
 
 
 @jax.jit
-def rescaled(x: ScaledArray, gain: Factor) -> ScaledArray:
+def rescaled(x: ScaledArray, gain: ScaleFactor) -> ScaledArray:
     """``x * gain``. The scale takes the gain; the data takes its sign, and whatever would leave the range."""
     mantissa, exponent = factor(x.scale).times(gain)
     shift = power_of_two(exponent - clamp_exponent(exponent))

@@ -2,6 +2,7 @@
 
 import functools
 import math
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -13,12 +14,12 @@ from jax.extend.core import ClosedJaxpr
 
 from outsize.errors import UnsupportedError
 from outsize.program.tracing import trace
-from outsize.scaled.array import ScaledArray, assemble, is_scaled
+from outsize.scaled.array import ScaledArray, assemble, in_mode, is_scaled
 from outsize.scaled.formats import is_float
 from outsize.scaled.interpreter import Scaler
 from outsize.scaled.report import Recorder, RoundingReport
 from outsize.scaled.rounding import exact_scalar, straight_through
-from outsize.scaled.values import Value, ancestry_of, wide
+from outsize.scaled.values import ScaledValue, ancestry_of, wide
 
 Operands = tuple[list[Any], list[Any]]  # the values of a jaxpr's constants, and its arguments
 
@@ -113,7 +114,7 @@ def _run(scaler: Scaler, jaxpr: Any, operands: Operands) -> list[Any]:
 def _leave(scaler: Scaler, x: Any, maker: Any) -> Any:
     """A result as the caller gets it."""
     ancestry = ancestry_of(x)
-    if not isinstance(x, Value) or ancestry is None or not is_float(x):
+    if not isinstance(x, ScaledValue) or ancestry is None or not is_float(x):
         return jnp.asarray(wide(x))
     if math.prod(x.shape) == 1:
         return exact_scalar(wide(x), ancestry.dtype)
@@ -145,3 +146,38 @@ def _differentiable(jaxpr: Any) -> Callable[[Operands], list[Any]]:
 
     run.defjvp(jvp, symbolic_zeros=True)
     return run
+
+
+def call_scaled(f: Callable[..., Any], *args: Any) -> Any:
+    """Call ``autoscale(f)`` on arguments that may be on disk."""
+    return in_mode(autoscale(f), *args)
+
+
+def _binary(op: Callable[[Any, Any], Any], reflected: bool = False) -> Callable[[ScaledArray, Any], Any]:
+    def method(self: ScaledArray, other: Any) -> Any:
+        if not isinstance(other, ScaledArray | jax.Array | np.ndarray | np.generic | int | float):
+            return NotImplemented
+        return call_scaled(op, other, self) if reflected else call_scaled(op, self, other)
+
+    return method
+
+
+def _attach_operators() -> None:
+    """Give `ScaledArray` the operators and methods that run under `autoscale`."""
+    methods: dict[str, Any] = {
+        "T": property(lambda self: call_scaled(jnp.transpose, self)),
+        "reshape": lambda self, *shape: call_scaled(lambda x: x.reshape(*shape), self),
+        "__getitem__": lambda self, index: call_scaled(lambda x: x[index], self),
+        "__neg__": lambda self: call_scaled(operator.neg, self),
+        "__abs__": lambda self: call_scaled(abs, self),
+    }
+    for name in ("add", "sub", "mul", "truediv", "pow", "matmul"):
+        methods[f"__{name}__"] = _binary(getattr(operator, name))
+        methods[f"__r{name}__"] = _binary(getattr(operator, name), reflected=True)
+    for name in ("lt", "le", "eq", "gt", "ge", "ne"):
+        methods[f"__{name}__"] = _binary(getattr(operator, name))
+    for name, method in methods.items():
+        setattr(ScaledArray, name, method)
+
+
+_attach_operators()

@@ -9,9 +9,9 @@ import numpy as np
 from jax.extend.core import JaxprEqn
 
 from outsize.scaled.array import ScaledArray
-from outsize.scaled.exponents import Factor
+from outsize.scaled.exponents import ScaleFactor
 from outsize.scaled.formats import widest
-from outsize.scaled.layout import Layout, inherited
+from outsize.scaled.layout import ScaleLayout, inherited
 from outsize.scaled.rounding import rescaled
 
 
@@ -20,15 +20,15 @@ class Ancestry:
     """The widest dtype and the layouts of the scaled arrays that a value comes from."""
 
     dtype: np.dtype
-    layouts: frozenset[Layout]
+    layouts: frozenset[ScaleLayout]
 
-    def layout_for(self, shape: tuple[int, ...]) -> Layout:
+    def layout_for(self, shape: tuple[int, ...]) -> ScaleLayout:
         return inherited(shape, self.layouts)
 
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
-class Value:
+class ScaledValue:
     """A value in one or both of two equal forms: ``wide``, and ``narrow`` times the scalar ``gain``.
 
     ``wide`` has the dtype that the program gave it, which may be an integer. Only it has a derivative, so
@@ -38,7 +38,7 @@ class Value:
     ancestry: Ancestry = field(metadata={"static": True})
     wide: Any = None
     narrow: ScaledArray | None = None
-    gain: Factor | None = None
+    gain: ScaleFactor | None = None
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -48,7 +48,7 @@ class Value:
     def dtype(self) -> Any:
         return np.dtype(jnp.float32) if self.wide is None else self.wide.dtype
 
-    def settled(self) -> "Value":
+    def settled(self) -> "ScaledValue":
         """The same value with no gain."""
         if self.narrow is None or self.gain is None:
             return self
@@ -62,24 +62,28 @@ def result_type(eqn: JaxprEqn, position: int = 0) -> Any:
 
 def as_operand(x: Any) -> Any:
     """``x`` with a shape and a dtype, which a literal may lack."""
-    return x if isinstance(x, Value) else jnp.asarray(x)
+    return x if isinstance(x, ScaledValue) else jnp.asarray(x)
 
 
 def wide(x: Any) -> Any:
-    """A `Value` or a plain operand as the ordinary array that the program expects."""
-    if not isinstance(x, Value):
+    """A `ScaledValue` or a plain operand as the ordinary array that the program expects."""
+    if not isinstance(x, ScaledValue):
         return x
     return x.narrow.to_array() if x.wide is None and x.narrow is not None else x.wide
 
 
 def narrow(x: Any) -> ScaledArray | None:
     """The narrow form of an operand, less its gain, if it has one."""
-    return x.narrow if isinstance(x, Value) else None
+    return x.narrow if isinstance(x, ScaledValue) else None
 
 
 def ancestry_of(*operands: Any) -> Ancestry | None:
-    """The joint ancestry of `Value`s and of other ancestries; None if all are plain."""
-    found = [x.ancestry if isinstance(x, Value) else x for x in operands if isinstance(x, Value | Ancestry)]
+    """The joint ancestry of `ScaledValue`s and of other ancestries; None if all are plain."""
+    found = [
+        x.ancestry if isinstance(x, ScaledValue) else x
+        for x in operands
+        if isinstance(x, ScaledValue | Ancestry)
+    ]
     if not found:
         return None
     layouts = {held.layout for held in map(narrow, operands) if held is not None}
@@ -87,5 +91,5 @@ def ancestry_of(*operands: Any) -> Ancestry | None:
 
 
 def descend(ancestry: Ancestry | None, array: Any) -> Any:
-    """An ordinary array as a `Value` of this ancestry, or as it is if there is none."""
-    return array if ancestry is None else Value(ancestry, array)
+    """An ordinary array as a `ScaledValue` of this ancestry, or as it is if there is none."""
+    return array if ancestry is None else ScaledValue(ancestry, array)
