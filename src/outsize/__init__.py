@@ -12,7 +12,19 @@ from outsize.version import __version__ as __version__
 _HOMES = {
     "api.files": ["open", "save"],
     "api.jit": ["jit"],
-    "api.rewrites": ["as_scaled", "autoscale", "compress", "dynamic", "nonzero", "unique", "xmap"],
+    "api.rewrites": [
+        "as_scaled",
+        "autoscale",
+        "cast_backward",
+        "cast_forward",
+        "compress",
+        "data_and_scale",
+        "dynamic",
+        "nonzero",
+        "rescale",
+        "unique",
+        "xmap",
+    ],
     "bounded": ["BoundedArray", "broadcast", "iota"],
     "disk.array": ["DiskArray"],
     "disk.blocks": ["BlockParallelOp", "make_op"],
@@ -20,7 +32,7 @@ _HOMES = {
     "disk.mode": ["memory_budget", "set_memory_budget"],
     "disk.operations": ["add", "dot", "materialize", "mul", "square", "sub", "sum", "transpose"],
     "named": ["SerialLoop"],
-    "scaled": ["ScaledArray", "register_scaled_op"],
+    "scaled": ["ScaledArray", "as_unscaled", "debug_callback", "register_scaled_op"],
 }
 _importing = threading.RLock()  # two threads that import one package by different doors may see half of it
 
@@ -28,7 +40,19 @@ if typing.TYPE_CHECKING:
     from outsize import extend
     from outsize.api.files import open, save
     from outsize.api.jit import jit
-    from outsize.api.rewrites import as_scaled, autoscale, compress, dynamic, nonzero, unique, xmap
+    from outsize.api.rewrites import (
+        as_scaled,
+        autoscale,
+        cast_backward,
+        cast_forward,
+        compress,
+        data_and_scale,
+        dynamic,
+        nonzero,
+        rescale,
+        unique,
+        xmap,
+    )
     from outsize.bounded import BoundedArray, broadcast, iota
     from outsize.disk.array import DiskArray
     from outsize.disk.blocks import BlockParallelOp, make_op
@@ -36,7 +60,7 @@ if typing.TYPE_CHECKING:
     from outsize.disk.mode import memory_budget, set_memory_budget
     from outsize.disk.operations import add, dot, materialize, mul, square, sub, sum, transpose
     from outsize.named import SerialLoop
-    from outsize.scaled import ScaledArray, register_scaled_op
+    from outsize.scaled import ScaledArray, as_unscaled, debug_callback, register_scaled_op
 else:
 
     def __getattr__(name: str) -> typing.Any:
@@ -66,9 +90,14 @@ __all__ = [
     "UnsupportedError",
     "add",
     "as_scaled",
+    "as_unscaled",
     "autoscale",
     "broadcast",
+    "cast_backward",
+    "cast_forward",
     "compress",
+    "data_and_scale",
+    "debug_callback",
     "dot",
     "dynamic",
     "extend",
@@ -82,6 +111,7 @@ __all__ = [
     "nonzero",
     "open",
     "register_scaled_op",
+    "rescale",
     "save",
     "set_memory_budget",
     "square",

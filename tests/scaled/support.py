@@ -11,6 +11,7 @@ from outsize.scaled.array import is_scaled
 ON_CPU = jax.default_backend() == "cpu"  # elsewhere, some narrow operands must be widened
 F16, BF16, INT8 = jnp.float16, jnp.bfloat16, jnp.int8
 E4M3, E5M2 = jnp.float8_e4m3fn, jnp.float8_e5m2
+E2M1, INT4, E8M0 = jnp.float4_e2m1fn, jnp.int4, jnp.float8_e8m0fnu
 # The largest relative error of one rounding; for int8, relative to the largest value.
 ROUNDING = {F16: 2.0**-11, BF16: 2.0**-8, E4M3: 2.0**-4, E5M2: 2.0**-3, INT8: 1 / 127}
 
@@ -27,6 +28,16 @@ def meaning(x):
     if x.block and scale.ndim and scale.shape[x.axis] > 1:
         scale = np.take(scale, np.arange(x.shape[x.axis]) // x.block, x.axis)
     return np.asarray(x.data).astype(np.float64) * scale
+
+
+def rounded(x, dtype, axis=None):
+    """``x`` rounded by NumPy and ml_dtypes, under the least power of two that makes it fit."""
+    x, is_integer = np.asarray(x, np.float64), jnp.issubdtype(dtype, jnp.integer)
+    largest = float((jnp.iinfo if is_integer else jnp.finfo)(dtype).max)
+    magnitude = np.abs(x).max(axis, keepdims=True)
+    scale = 2 ** np.ceil(np.log2(np.where(magnitude, magnitude, largest) / largest))
+    data = np.rint(x / scale) if is_integer else (x / scale).astype(dtype).astype(np.float64)
+    return (data * scale).astype(np.float32)
 
 
 def decoded(tree):

@@ -52,6 +52,10 @@ def _selecting(operation: Callable[P, R]) -> Callable[P, R]:
 
 
 as_scaled = _streaming(scaled.as_scaled)
+cast_backward = _streaming(scaled.cast_backward)
+cast_forward = _streaming(scaled.cast_forward)
+data_and_scale = _streaming(scaled.data_and_scale)
+rescale = _streaming(scaled.rescale)
 autoscale, dynamic, xmap = (
     _giving_streaming(scaled.autoscale),
     _giving_streaming(bounded.dynamic),

@@ -9,13 +9,19 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from outsize.scaled.formats import FORMATS, ScalingError, checked_dtype
+from outsize.scaled.formats import FORMATS, SCALE_DTYPES, ScalingError, checked_dtype, holds_exactly
 from outsize.scaled.layout import ScaleLayout, checked_axis, checked_block
+from outsize.scaled.quantizing import cast, dequantize, quantize
+
+
+def is_on_disk(x: Any) -> bool:
+    """Return True for a `DiskArray`, a class that this layer cannot import."""
+    return hasattr(type(x), "_mode")
 
 
 def in_mode(f: Callable[..., Any], *args: Any) -> Any:
     """Call ``f``. A leaf that plain JAX takes only in a mode, as a `DiskArray` is, offers that mode."""
-    modes = (leaf._mode() for leaf in jax.tree.leaves(args) if hasattr(type(leaf), "_mode"))
+    modes = (leaf._mode() for leaf in jax.tree.leaves(args) if is_on_disk(leaf))
     with next(modes, contextlib.nullcontext()):
         return f(*args)
 
@@ -28,9 +34,10 @@ def _reshaped(x: Any, shape: tuple[int, ...]) -> Any:
 class ScaledArray:
     """A pytree of two leaves that means ``data * scale``. `as_scaled` makes one from an ordinary array.
 
-    ``scale`` is float32. It is a scalar, or broadcasts against ``data``, or has one entry for each
-    ``block`` elements along ``axis`` (the last by default). The attribute ``axis`` counts from the end, so
-    that it stays true when `jax.vmap` adds or removes leading axes; without blocks it is None.
+    ``scale`` is float32, or float8_e8m0fnu as in the MX formats. It is a scalar, or broadcasts against
+    ``data``, or has one entry for each ``block`` elements along ``axis`` (the last by default). The attribute
+    ``axis`` counts from the end, so that it stays true when `jax.vmap` adds or removes leading axes; without
+    blocks it is None.
 
     Operators and indexing act as they do under `autoscale`, and round their result.
 
@@ -49,7 +56,7 @@ class ScaledArray:
     # These and the arithmetic operators are calls of `autoscale`, so transform.py attaches them.
     T: "ScaledArray"
     reshape: Callable[..., "ScaledArray"]
-    __getitem__: Callable[[Any], "ScaledArray"]
+    __getitem__: Callable[..., "ScaledArray"]
 
     def __init__(self, data: Any, scale: Any, *, block: int | None = None, axis: int | None = None) -> None:
         if block is None and axis is not None:
@@ -62,8 +69,8 @@ class ScaledArray:
         if not hasattr(data, "dtype"):
             self.data = jnp.asarray(data)
         checked_dtype(self.dtype, FORMATS, "The dtype of a ScaledArray's data")
-        if getattr(scale, "dtype", None) != jnp.float32:
-            scale = jnp.asarray(scale, jnp.float32)
+        if not hasattr(scale, "dtype") or scale.dtype not in SCALE_DTYPES:
+            scale = in_mode(lambda scale: jnp.asarray(scale, jnp.float32), scale)
         if 0 < len(scale.shape) < self.ndim:
             scale = _reshaped(scale, (1,) * (self.ndim - len(scale.shape)) + scale.shape)
         self._scale = scale
@@ -124,18 +131,36 @@ class ScaledArray:
 
     @property
     def nbytes(self) -> int:
-        """The bytes of the data and the scale together."""
-        return self.size * self.dtype.itemsize + 4 * math.prod(self.layout.scale_shape)
+        """The bytes of the data and the scale together, with a byte for a four-bit element, as in NumPy."""
+        return self.size * self.dtype.itemsize + self.scale.dtype.itemsize * math.prod(
+            self.layout.scale_shape
+        )
 
     def to_array(self, dtype: Any = jnp.float32) -> jax.Array:
         """The values that this stands for, as an ordinary array."""
         layout = self.layout
         layout.check()
+        return in_mode(lambda x: dequantize(x.data, x.scale, layout).astype(dtype), self)
 
-        def product(x: ScaledArray) -> jax.Array:
-            return (jnp.astype(x.data, jnp.float32) * layout.spread(x.scale)).astype(dtype)
+    def astype(self, dtype: Any) -> "ScaledArray":
+        """Hold the same values and layout in data of another dtype. For a plain array, use `to_array`.
 
-        return in_mode(product, self)
+        If ``dtype`` holds the data exactly, the scale stays. Otherwise it is measured again.
+
+        >>> import jax.numpy as jnp, outsize as oz
+        >>> x = oz.as_scaled(jnp.array([2.0**-70, 3 * 2.0**-70]), jnp.float16).astype(jnp.float8_e5m2)
+        >>> x.dtype.name, (x.to_array() * 2.0**70).tolist()
+        ('float8_e5m2', [1.0, 3.0])
+        """
+        dtype, layout = checked_dtype(dtype, FORMATS, "astype's dtype"), self.layout
+
+        def convert(x: ScaledArray) -> ScaledArray:
+            if holds_exactly(dtype, x.dtype):
+                return assemble(cast(jnp.astype(x.data, jnp.float32), dtype), x.scale, layout)
+            data, scale = quantize(x.to_array(), dtype, layout, x.scale.dtype, loud=True)
+            return assemble(data, scale, layout)
+
+        return self if dtype == self.dtype else in_mode(convert, self)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         return np.array(self.to_array(), dtype, copy=copy)

@@ -11,8 +11,10 @@ from jax.extend.core import JaxprEqn
 
 from outsize.program import compat
 from outsize.scaled.array import assemble
+from outsize.scaled.formats import in_whole_bytes
 from outsize.scaled.interpreter import Scaler
 from outsize.scaled.layout import ScaleLayout
+from outsize.scaled.rounding import with_float32_scale
 from outsize.scaled.values import Ancestry, ancestry_of, as_operand, descend, narrow, wide
 
 _CONTRACTIONS = {"dot_general", "conv_general_dilated"}
@@ -62,7 +64,7 @@ class _CarryForm:
         layout = self.layout
         if first and held is not None:
             layout = held.layout
-        if self.contracted:
+        if self.contracted and in_whole_bytes(ancestry.dtype) == ancestry.dtype:  # as a matmul would round it
             layout = layout or ancestry.layout_for(x.shape)
         elif held is None or (held.layout, held.dtype) != (layout, ancestry.dtype):
             layout = None
@@ -73,7 +75,7 @@ class _CarryForm:
             return descend(self.ancestry, wide(x))
         held = narrow(x)
         if held is not None and (held.layout, held.dtype) == (self.layout, self.ancestry.dtype):
-            held = x.settled().narrow
+            held = with_float32_scale(x.settled().narrow)
         else:
             held = scaler.round(x, self.ancestry.dtype, self.layout, eqn, "loop carry")
         # The constructor gives every scale one shape, whatever stacking it has been through.

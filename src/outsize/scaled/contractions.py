@@ -16,12 +16,22 @@ from jax.sharding import PartitionSpec
 from outsize.program.interpreter import bind
 from outsize.scaled.array import ScaledArray
 from outsize.scaled.exponents import ScaleFactor, factor, multiplied
-from outsize.scaled.formats import is_float
+from outsize.scaled.formats import in_whole_bytes, is_float
 from outsize.scaled.interpreter import Scaler
 from outsize.scaled.layout import measured_over, split_blocks
 from outsize.scaled.movement import unblocked
-from outsize.scaled.rounding import straight_through
-from outsize.scaled.values import Ancestry, ScaledValue, ancestry_of, as_operand, narrow, result_type, wide
+from outsize.scaled.promotion import evaluate
+from outsize.scaled.quantizing import straight_through
+from outsize.scaled.values import (
+    Ancestry,
+    ScaledValue,
+    ancestry_of,
+    as_operand,
+    narrow,
+    result_type,
+    wide,
+    wide_dtype,
+)
 from outsize.tiling import widening
 
 # A product this long with an operand this thin costs only the reading of its other operand.
@@ -70,7 +80,8 @@ class _Operand:
 
 def _as_held(held: ScaledArray, gain: ScaleFactor | None = None) -> _Operand:
     held = unblocked(held, range(held.ndim))
-    return _Operand(held.data, held.scale.reshape(held.layout.counts), gain)
+    data = held.data.astype(in_whole_bytes(held.dtype))  # XLA multiplies no four-bit operands
+    return _Operand(data, held.scale.reshape(held.layout.counts), gain)
 
 
 def _unscaled_dtype(dtype: np.dtype) -> Any:
@@ -106,9 +117,9 @@ def _rescale(product: jax.Array, scales: Sequence[Any], gains: Sequence[ScaleFac
 def _finish(
     scaler: Scaler, eqn: JaxprEqn, product: jax.Array, ancestry: Ancestry, *operands: Any
 ) -> ScaledValue:
-    product = product.astype(result_type(eqn).dtype)
+    product = product.astype(wide_dtype(result_type(eqn)))
     if scaler.differentiable:
-        product = straight_through(product, bind(eqn, [wide(x) for x in operands])[0])
+        product = straight_through(product, evaluate(eqn, operands)[0])
     return ScaledValue(ancestry, product)
 
 
@@ -121,7 +132,7 @@ def _dot_general(scaler: Scaler, eqn: JaxprEqn, x: Any, y: Any) -> ScaledValue:
     ancestry = ancestry_of(x, y)
     if ancestry is None or not all(is_float(s.value) for s in sides) or sides[0].size(sides[0].summed) < 2:
         return scaler.decline(eqn, x, y)
-    product = _dot(scaler, eqn, sides, ancestry.dtype, eqn.params["out_sharding"])
+    product = _dot(scaler, eqn, sides, in_whole_bytes(ancestry.dtype), eqn.params["out_sharding"])
     return _finish(scaler, eqn, product, ancestry, x, y)
 
 
@@ -214,7 +225,7 @@ def _convolution(scaler: Scaler, eqn: JaxprEqn, x: Any, y: Any) -> ScaledValue:
     image_spec, kernel_spec, result_spec = eqn.params["dimension_numbers"]
     image_summed = image_spec[1:] if eqn.params["batch_group_count"] == 1 else image_spec
     sides = _Side(scaler.detached(x), image_summed), _Side(scaler.detached(y), kernel_spec[1:])
-    operands = _prepared(scaler, eqn, sides, ancestry.dtype)
+    operands = _prepared(scaler, eqn, sides, in_whole_bytes(ancestry.dtype))
     dtype = _common_dtype(*(operand.data.dtype for operand in operands))
     data = [operand.data.astype(dtype) for operand in operands]
     if jax.default_backend() != "cpu":

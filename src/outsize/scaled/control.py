@@ -17,8 +17,18 @@ from outsize.scaled.carries import Carries, only_contracted
 from outsize.scaled.formats import is_float
 from outsize.scaled.interpreter import Scaler
 from outsize.scaled.movement import unblocked
-from outsize.scaled.rounding import straight_through
-from outsize.scaled.values import Ancestry, ScaledValue, ancestry_of, descend, narrow, wide
+from outsize.scaled.promotion import evaluate
+from outsize.scaled.quantizing import straight_through
+from outsize.scaled.values import (
+    Ancestry,
+    ScaledValue,
+    ancestry_of,
+    descend,
+    narrow,
+    promoted,
+    result_type,
+    wide,
+)
 
 
 def _lean(scaler: Scaler, x: Any) -> Any:
@@ -97,11 +107,14 @@ def _cond(scaler: Scaler, eqn: JaxprEqn, index: Any, *operands: Any) -> list[Any
     def branch(body: Any, operands: list[Any]) -> list[Any]:
         results = scaler.run(body, *operands)
         ancestries[:] = map(ancestry_of, ancestries, results)
-        return [wide(x) for x in results]
+        return [promoted(wide(x)) for x in results]
 
     branches = [partial(branch, body) for body in eqn.params["branches"]]
     results = lax.switch(wide(index), branches, [_lean(scaler, x) for x in operands])
-    return list(map(descend, ancestries, results))
+    return [
+        x.astype(result_type(eqn, i).dtype) if ancestry is None and is_float(x) else descend(ancestry, x)
+        for i, (ancestry, x) in enumerate(zip(ancestries, results))
+    ]
 
 
 class _Recomputing(Interpreter):
@@ -135,7 +148,7 @@ def _custom_derivative(scaler: Scaler, eqn: JaxprEqn, *operands: Any) -> list[An
         return scaler.decline(eqn, *operands)
     inner, constants = replace(scaler, differentiable=False), scaler.detached(operands)
     results = []
-    for x, ideal in zip(inner.run(body, *constants), bind(eqn, [wide(x) for x in operands])):
+    for x, ideal in zip(inner.run(body, *constants), evaluate(eqn, operands)):
         values = straight_through(wide(x), ideal) if is_float(ideal) else ideal
         results.append(replace(x, wide=values) if isinstance(x, ScaledValue) else values)
     return results

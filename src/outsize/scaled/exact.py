@@ -9,12 +9,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import JaxprEqn
 
-from outsize.program.interpreter import bind
 from outsize.scaled.array import assemble
 from outsize.scaled.exponents import factor
+from outsize.scaled.formats import E8M0, is_float
 from outsize.scaled.interpreter import Scaler
 from outsize.scaled.layout import ScaleLayout
-from outsize.scaled.values import ScaledValue, narrow, result_type, wide
+from outsize.scaled.promotion import evaluate
+from outsize.scaled.quantizing import cast
+from outsize.scaled.values import ScaledValue, narrow, promoted, wide
 
 
 def is_zero(x: Any) -> bool:
@@ -22,11 +24,11 @@ def is_zero(x: Any) -> bool:
     return not isinstance(x, ScaledValue | jax.core.Tracer) and np.ndim(x) == 0 and bool(x == 0)
 
 
-@Scaler.rule("copy", "name", "stop_gradient", "convert_element_type")
+@Scaler.rule("copy", "name", "stop_gradient")
 def _identity(scaler: Scaler, eqn: JaxprEqn, x: ScaledValue) -> Any:
-    if x.narrow is None or result_type(eqn).dtype != jnp.float32:
+    if x.narrow is None:
         return scaler.decline(eqn, x)
-    return x if x.wide is None else replace(x, wide=bind(eqn, [x.wide])[0])
+    return x if x.wide is None else replace(x, wide=evaluate(eqn, [x])[0])
 
 
 def _gained(scaler: Scaler, result: ScaledValue, x: Any, scalar: Any, divide: bool = False) -> ScaledValue:
@@ -36,8 +38,9 @@ def _gained(scaler: Scaler, result: ScaledValue, x: Any, scalar: Any, divide: bo
     if result.dtype != jnp.float32:
         return result
     before = factor(1.0) if x.gain is None else x.gain
-    change = factor(scaler.detached(jnp.reshape(wide(scalar), ())))
-    return replace(result, narrow=x.narrow, gain=before.over(change) if divide else before.times(change))
+    change = factor(scaler.detached(jnp.reshape(promoted(wide(scalar)), ())))
+    gain = before.over(change) if divide else before.times(change)
+    return replace(result, narrow=x.narrow, gain=gain, is_cast=x.is_cast)
 
 
 @Scaler.rule("mul")
@@ -61,13 +64,15 @@ def _homogeneous(scaler: Scaler, eqn: JaxprEqn, *operands: Any) -> ScaledValue:
     """``f(data * scale) == f(data * sign(scale)) * abs(scale)``, and ``f`` makes no new magnitudes."""
     result = scaler.decline(eqn, *operands)
     x, *others = [x for x in operands if not is_zero(x)]
-    if others or x.narrow is None or x.narrow.dtype == jnp.int8:  # -128 has no negative
+    if others or x.narrow is None or not is_float(x.narrow):  # the least integer has no negative
         return result
     held, reduced = x.settled().narrow, eqn.params.get("axes", ())
     if (reduced and held.layout.varying) or (not reduced and x.shape != result.shape):
         return result
-    signed = held.data.astype(jnp.float32) * held.layout.spread(jnp.where(held.scale < 0, -1, 1))
-    [data] = bind(eqn, [signed if operand is x else operand for operand in operands])
+    signed, scale = held.data.astype(jnp.float32), held.scale
+    if scale.dtype != E8M0:  # which has no sign
+        signed, scale = signed * held.layout.spread(jnp.where(scale < 0, -1, 1)), jnp.abs(scale)
+    [data] = evaluate(eqn, [signed if operand is x else operand for operand in operands])
     layout = ScaleLayout(result.shape) if reduced else held.layout
-    scale = jnp.abs(held.scale).reshape(layout.scale_shape)
-    return replace(result, narrow=assemble(data.astype(held.dtype), scale, layout))
+    held = assemble(cast(data, held.dtype), scale.reshape(layout.scale_shape), layout)
+    return replace(result, narrow=held, is_cast=x.is_cast)

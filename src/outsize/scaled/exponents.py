@@ -7,9 +7,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from outsize.scaled.formats import E8M0
+
 _FRACTION_BITS = 23
 _FRACTION_MASK = (1 << _FRACTION_BITS) - 1
-_BIAS = 127
+_BIAS = 127  # of float32, and of E8M0, which is its exponent alone
+_E8M0_NAN = 0xFF
 
 
 def _bits(x: Any) -> jax.Array:
@@ -24,6 +27,16 @@ def clamp_exponent(exponent: Any) -> jax.Array:
 def power_of_two(exponent: Any) -> jax.Array:
     """Exactly ``2.0 ** clamp_exponent(exponent)``."""
     return lax.bitcast_convert_type((clamp_exponent(exponent) + _BIAS) << _FRACTION_BITS, jnp.float32)
+
+
+def exponent_of(x: jax.Array) -> jax.Array:
+    """Return ``floor(log2(abs(x)))`` for a normal float32, -127 below those, and 128 for inf and NaN."""
+    return ((_bits(x) >> _FRACTION_BITS) & 0xFF) - _BIAS
+
+
+def as_e8m0(exponent: jax.Array, is_nan: Any) -> jax.Array:
+    """Return ``2**exponent`` in E8M0, or NaN where ``is_nan``."""
+    return lax.bitcast_convert_type(jnp.where(is_nan, _E8M0_NAN, exponent + _BIAS).astype(jnp.uint8), E8M0)
 
 
 def exponent_to_fit(magnitude: jax.Array, peak: float) -> jax.Array:
@@ -47,6 +60,9 @@ class ScaleFactor(NamedTuple):
 @jax.jit
 def factor(x: Any, exponent: Any = 0) -> ScaleFactor:
     """``x * 2**exponent`` as a `ScaleFactor`."""
+    if jnp.result_type(x) == E8M0:
+        code = lax.bitcast_convert_type(x, jnp.uint8).astype(jnp.int32)
+        return ScaleFactor(jnp.where(code == _E8M0_NAN, jnp.nan, jnp.float32(1)), code - _BIAS + exponent)
     x = jnp.asarray(x, jnp.float32)
     biased = (_bits(x) >> _FRACTION_BITS) & 0xFF
     normal = (biased != 0) & (biased != 0xFF)
@@ -55,8 +71,14 @@ def factor(x: Any, exponent: Any = 0) -> ScaleFactor:
     return ScaleFactor(mantissa, jnp.where(normal, own + exponent, 0))
 
 
+def in_two_steps(by: ScaleFactor) -> tuple[jax.Array, jax.Array]:
+    """Split a factor in two that lead the same way, so that neither leaves the range before the product."""
+    half = by.exponent >> 1
+    return by.mantissa * power_of_two(half), power_of_two(by.exponent - half)
+
+
 @jax.jit
 def multiplied(x: jax.Array, by: ScaleFactor) -> jax.Array:
-    """``x * by``, in two steps that lead the same way, so that neither leaves the range before the result."""
-    half = by.exponent >> 1
-    return x * (by.mantissa * power_of_two(half)) * power_of_two(by.exponent - half)
+    """``x * by``."""
+    first, second = in_two_steps(by)
+    return x * first * second

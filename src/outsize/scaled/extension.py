@@ -7,12 +7,14 @@ from typing import Any
 import jax.numpy as jnp
 from jax.extend.core import JaxprEqn, Primitive
 
-from outsize.program.interpreter import Rule, bind, source_line
+from outsize.program.interpreter import Rule, source_line
 from outsize.scaled.array import ScaledArray
 from outsize.scaled.formats import ScalingError, is_float
 from outsize.scaled.interpreter import Scaler
-from outsize.scaled.rounding import straight_through
-from outsize.scaled.values import ScaledValue, ancestry_of, as_operand, result_type, wide
+from outsize.scaled.promotion import evaluate
+from outsize.scaled.quantizing import straight_through
+from outsize.scaled.rounding import with_float32_scale
+from outsize.scaled.values import ScaledValue, ancestry_of, as_operand, result_type, wide, wide_dtype
 
 
 def register_scaled_op(
@@ -49,7 +51,7 @@ def _apply(rule: Rule, scaler: Scaler, eqn: JaxprEqn, *operands: Any) -> Any:
     ancestry = ancestry_of(*operands)
     assert ancestry is not None
     arguments = [
-        scaler.to_scaled(x, ancestry, eqn, f"operand {i}") if is_float(x) else wide(x)
+        with_float32_scale(scaler.to_scaled(x, ancestry, eqn, f"operand {i}")) if is_float(x) else wide(x)
         for i, x in enumerate(map(as_operand, operands))
     ]
     returned = rule(*arguments, **eqn.params)
@@ -61,12 +63,12 @@ def _apply(rule: Rule, scaler: Scaler, eqn: JaxprEqn, *operands: Any) -> Any:
             f"At {source_line(eqn)}, the scaled rule for {eqn.primitive.name} returned {shapes}. "
             f"It must return arrays or ScaledArrays of shapes {expected}."
         )
-    ideals = bind(eqn, [wide(x) for x in operands]) if scaler.differentiable else [None] * len(results)
+    ideals = evaluate(eqn, operands) if scaler.differentiable else [None] * len(results)
     values = []
     for x, ideal, aval in zip(results, ideals, types):
-        if isinstance(x, ScaledArray) and aval.dtype == jnp.float32:
+        if isinstance(x, ScaledArray) and wide_dtype(aval) == jnp.float32:
             values.append(scaler.hold(ancestry, x, ideal))
             continue
-        x = x.to_array(aval.dtype) if isinstance(x, ScaledArray) else x.astype(aval.dtype)
+        x = (x.to_array() if isinstance(x, ScaledArray) else x).astype(wide_dtype(aval))
         values.append(ScaledValue(ancestry, straight_through(x, ideal) if is_float(ideal) else x))
     return values if eqn.primitive.multiple_results else values[0]

@@ -51,6 +51,13 @@ class ScaleLayout:
         merged = repeated.reshape(*before, count * self.block, *after)
         return lax.slice_in_dim(merged, 0, self.shape[self.axis], axis=self.axis)
 
+    def from_the_end(self) -> tuple[int | tuple[int, ...], int | None]:
+        """Return the ``axis`` and ``block`` that `measured_over` needs, with axes counted from the end."""
+        rank = len(self.shape)
+        if self.block is not None and self.axis is not None:
+            return self.axis - rank, self.block
+        return tuple(axis - rank for axis in range(rank) if axis not in self.varying), None
+
     def check(self) -> None:
         """Raise unless the scale has a shape that fits."""
         full = list(self.shape)

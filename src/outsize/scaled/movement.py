@@ -13,7 +13,9 @@ from jax.extend.core import JaxprEqn
 from outsize.program.interpreter import bind
 from outsize.scaled.array import ScaledArray, assemble
 from outsize.scaled.exact import is_zero
+from outsize.scaled.formats import E8M0, FORMATS
 from outsize.scaled.interpreter import Scaler
+from outsize.scaled.promotion import evaluate
 from outsize.scaled.values import ScaledValue, ancestry_of, narrow, result_type, wide
 
 Move = Callable[..., ScaledArray | list[ScaledArray] | None]
@@ -32,7 +34,7 @@ def _moves(*names: str) -> Callable[[Move], Move]:
             if moved is None:
                 return scaler.decline(eqn, x, *rest)
             parts = moved if isinstance(moved, list) else [moved]
-            wides = [None] * len(parts) if x.wide is None else bind(eqn, [x.wide, *others])
+            wides = [None] * len(parts) if x.wide is None else evaluate(eqn, [x, *others])
             ancestry = ancestry_of(x, *rest)
             results = [
                 _compact(replace(x, ancestry=ancestry, wide=w, narrow=p)) for w, p in zip(wides, parts)
@@ -179,8 +181,10 @@ def _gather(eqn: JaxprEqn, x: ScaledArray, indices: Any) -> ScaledArray | None:
         return None
     indexed = {*numbers.start_index_map, *numbers.operand_batching_dims}
     fills = eqn.params["mode"] == lax.GatherScatterMode.FILL_OR_DROP
-    # Float data can hold a NaN for a missing row. Any other fill value is 1 in the data, times the scale.
-    scale_fills = fills and (x.dtype == jnp.int8 or not np.isnan(fill))
+    # Most data can hold a NaN for a missing row. Any other fill value is 1 in the data, times the scale.
+    scale_fills = fills and not (FORMATS[x.dtype].has_nan and np.isnan(fill))
+    if scale_fills and x.scale.dtype == E8M0 and not np.isnan(fill):
+        return None
     [data] = bind(eqn, [x.data, indices], fill_value=1 if scale_fills else fill)
     x = unblocked(x, indexed)
     if not scale_fills and not x.layout.varying:

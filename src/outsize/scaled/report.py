@@ -68,7 +68,8 @@ class Recorder:
         if not values.size:
             return
         source = "an argument" if eqn is None else source_line(eqn)
-        role = role if eqn is None else f"{eqn.params.get('name', eqn.primitive.name)} {role}"
+        if eqn is not None:
+            role = f"{eqn.params.get('name', eqn.primitive.name).rpartition('.')[2]} {role}"
         point = RoundingPoint(source, role, rounded.dtype, rounded.shape, 0, math.inf, -math.inf, 0, 0, 0)
         self._points.append(point)
         jax.debug.callback(partial(self._add, len(self._points) - 1), *_figures(values, rounded))
@@ -103,4 +104,5 @@ def _figures(values: jax.Array, rounded: ScaledArray) -> tuple[jax.Array, ...]:
     total = jnp.square(before / unit).sum()
     error = jnp.sqrt(jnp.square((after - before) / unit).sum() / jnp.where(total > 0, total, 1))
     underflowed = (before != 0) & (after == 0)
-    return rounded.scale.min(), rounded.scale.max(), underflowed.mean(), (~finite).mean(), error
+    scale = rounded.scale.astype(jnp.float32)
+    return scale.min(), scale.max(), underflowed.mean(), (~finite).mean(), error

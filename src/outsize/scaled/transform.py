@@ -4,6 +4,7 @@ import functools
 import math
 import operator
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -15,10 +16,11 @@ from jax.extend.core import ClosedJaxpr
 from outsize.errors import UnsupportedError
 from outsize.program.tracing import trace
 from outsize.scaled.array import ScaledArray, assemble, in_mode, is_scaled
-from outsize.scaled.formats import is_float
-from outsize.scaled.interpreter import Scaler
+from outsize.scaled.formats import is_float, widest
+from outsize.scaled.interpreter import RESULT, Scaler
+from outsize.scaled.quantizing import straight_through
 from outsize.scaled.report import Recorder, RoundingReport
-from outsize.scaled.rounding import exact_scalar, straight_through
+from outsize.scaled.rounding import exact_scalar
 from outsize.scaled.values import ScaledValue, ancestry_of, wide
 
 Operands = tuple[list[Any], list[Any]]  # the values of a jaxpr's constants, and its arguments
@@ -105,6 +107,7 @@ def _substituted(leaves: list[Any], changes: dict[int, Any]) -> list[Any]:
 
 def _run(scaler: Scaler, jaxpr: Any, operands: Operands) -> list[Any]:
     constants, arguments = operands
+    scaler = replace(scaler, dtype=widest(x.dtype for x in arguments if is_scaled(x)))
     values = [scaler.enter(x) if is_scaled(x) else x for x in arguments]
     results = scaler.run(ClosedJaxpr(jaxpr, constants), *values)
     makers = {id(var): eqn for eqn in jaxpr.eqns for var in eqn.outvars}
@@ -117,11 +120,12 @@ def _leave(scaler: Scaler, x: Any, maker: Any) -> Any:
     if not isinstance(x, ScaledValue) or ancestry is None or not is_float(x):
         return jnp.asarray(wide(x))
     if math.prod(x.shape) == 1:
-        return exact_scalar(wide(x), ancestry.dtype)
-    held = scaler.to_scaled(x, ancestry, maker, "result")
+        return exact_scalar(wide(x), x.narrow.dtype if x.is_cast and x.narrow is not None else ancestry.dtype)
+    held = scaler.to_scaled(x, ancestry, maker, RESULT)
     if not scaler.differentiable:
         return held
-    ideal = wide(x) / held.layout.spread(jnp.where(held.scale == 0, 1, held.scale))
+    scale = held.scale.astype(jnp.float32)
+    ideal = wide(x) / held.layout.spread(jnp.where(scale == 0, 1, scale))
     return assemble(straight_through(held.data, ideal), held.scale, held.layout)
 
 

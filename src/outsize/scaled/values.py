@@ -10,7 +10,7 @@ from jax.extend.core import JaxprEqn
 
 from outsize.scaled.array import ScaledArray
 from outsize.scaled.exponents import ScaleFactor
-from outsize.scaled.formats import widest
+from outsize.scaled.formats import NARROW_FLOATS, widest
 from outsize.scaled.layout import ScaleLayout, inherited
 from outsize.scaled.rounding import rescaled
 
@@ -31,14 +31,17 @@ class Ancestry:
 class ScaledValue:
     """A value in one or both of two equal forms: ``wide``, and ``narrow`` times the scalar ``gain``.
 
-    ``wide`` has the dtype that the program gave it, which may be an integer. Only it has a derivative, so
-    no cotangent is ever narrow inside a function. It is absent only for a float32 with no gain.
+    ``wide`` has the dtype that the program gave it, which may be an integer, but float32 in place of a narrow
+    float. Only it has a derivative, so no cotangent is ever narrow inside a function. It is absent only for a
+    float32 with no gain.
     """
 
     ancestry: Ancestry = field(metadata={"static": True})
     wide: Any = None
     narrow: ScaledArray | None = None
     gain: ScaleFactor | None = None
+    # Whether the program chose the narrow form, so that a result keeps it whatever the ancestry.
+    is_cast: bool = field(default=False, metadata={"static": True})
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -58,6 +61,11 @@ class ScaledValue:
 def result_type(eqn: JaxprEqn, position: int = 0) -> Any:
     """The shape and dtype that the program gives to a result of ``eqn``."""
     return eqn.outvars[position].aval
+
+
+def wide_dtype(aval: Any) -> np.dtype:
+    """Return the dtype of the wide form of a value that has the type ``aval`` in the program."""
+    return np.dtype(jnp.float32) if aval.dtype in NARROW_FLOATS else aval.dtype
 
 
 def as_operand(x: Any) -> Any:
@@ -92,4 +100,11 @@ def ancestry_of(*operands: Any) -> Ancestry | None:
 
 def descend(ancestry: Ancestry | None, array: Any) -> Any:
     """An ordinary array as a `ScaledValue` of this ancestry, or as it is if there is none."""
-    return array if ancestry is None else ScaledValue(ancestry, array)
+    return array if ancestry is None else ScaledValue(ancestry, promoted(array))
+
+
+def promoted(x: Any) -> Any:
+    """Return an array of a narrow float in float32, and anything else as it is."""
+    if getattr(x, "dtype", None) in NARROW_FLOATS and isinstance(jax.typeof(x), jax.core.ShapedArray):
+        return jnp.asarray(x).astype(jnp.float32)
+    return x
