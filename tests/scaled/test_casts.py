@@ -106,10 +106,10 @@ def recipe(x, w, g):
 
 
 def scanned(x, w):
-    return lax.scan(lambda _, w: (None, jax.checkpoint(layer)(x, w)), None, w[None])[1][0]
+    return lax.scan(lambda _, pair: (None, layer(*pair)), None, (x[None], w[None]))[1][0]
 
 
-@pytest.mark.parametrize("layer", [layer, scanned])
+@pytest.mark.parametrize("layer", [layer, jax.checkpoint(layer), scanned], ids=["plain", "remat", "scan"])
 def test_the_fp8_recipe(layer):
     gradient = jax.grad(lambda x, w, g: loss(x, w, g, layer), (0, 1))
     assert error(jax.jit(gradient)(X, W, G), recipe(X, W, G)) < 1e-6
@@ -126,6 +126,15 @@ def test_the_recipe_differentiated_from_outside():
     x = as_scaled(X, F16)
     got = jax.jit(jax.grad(lambda w: autoscale(loss)(x, w, G).to_array()))(W)
     assert error(got, recipe(meaning(x), W, G)[1]) < 1e-6
+
+
+@pytest.mark.parametrize("layout", [{}, {"axis": 0}, {"block": 3, "scale_dtype": E8M0}], ids=str)
+def test_a_scan_stacks_what_was_cast_with_each_steps_scales(layout):
+    def f(x):
+        return lax.scan(lambda _, step: (None, 3 * cast_forward(step, E4M3, **layout)), None, x)[1]
+
+    x = as_scaled(ROWS.reshape(3, 2, 8), F16, axis=2)
+    assert check(f, x, within=1e-6).dtype == E4M3
 
 
 def test_second_derivatives():

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from outsize.api import wrapped
+from outsize.api import packing, wrapped
 from outsize.disk import settings
 from outsize.disk.array import DiskArray
 from outsize.disk.execution import Executable
@@ -83,16 +83,18 @@ def save(
 def write(path: Any, tree: Any, convert: Callable[[Any], Any], options: Options, **file: Any) -> None:
     """Save ``convert`` of each leaf."""
     tree = wrapped.unpadded(tree)
+    structure: Any
     named, structure = jax.tree.flatten_with_path(tree)
     leaves = [_as_array(leaf, jax.tree_util.keystr(name), path) for name, leaf in named]
-    destination = Destination(
-        path, structure, range(len(leaves)), metadata=wrapped.scaled_metadata(tree), **file
-    )
     if not leaves:
         raise StorageError(f"There are no arrays to save to {path}. Give the path first, then the arrays.")
     types = [jax.ShapeDtypeStruct(leaf.shape, stored_dtype(leaf)) for leaf in leaves]
     with jax.enable_x64(True):
         program = trace(lambda arrays: [convert(array) for array in arrays], types)
+        stored = structure.unflatten(program.jaxpr.out_avals)
+        metadata = wrapped.scaled_metadata(stored)
+        destination = Destination(path, structure, range(len(leaves)), metadata=metadata, **file)
+        program = packing.with_packed_results(program, frozenset(wrapped.four_bit_leaves(stored)))
         Executable(program.jaxpr)(leaves, [destination] * len(leaves), options)
 
 

@@ -89,7 +89,7 @@ class Jitted:
             raise ArgumentError(
                 "A ShapeDtypeStruct holds no data. Pass arrays, or ask for the plan with .explain."
             )
-        spaces, finish = wrapped.prepare(self._out_spaces, program)
+        program, spaces, finish = wrapped.prepare(self._out_spaces, program)
         work, operands, spaces = absorb(executable(program), program.jaxpr, leaves, spaces)
         return finish(work(operands, spaces, self._options()))
 
@@ -119,7 +119,7 @@ class Jitted:
         """
         f, args, kwargs = split_static(self._f, args, kwargs, *self._static)
         program = trace(f, *args, **kwargs)
-        spaces, _ = wrapped.prepare(self._out_spaces, program)
+        program, spaces, _ = wrapped.prepare(self._out_spaces, program)
         work, operands, spaces = absorb(
             executable(program), program.jaxpr, jax.tree.leaves((args, kwargs)), spaces
         )

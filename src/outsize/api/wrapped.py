@@ -7,9 +7,11 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from outsize.api import packing
 from outsize.disk import results, settings
 from outsize.disk.array import DiskArray
 from outsize.disk.execution import Executable
@@ -19,9 +21,11 @@ from outsize.errors import StorageError, UnsupportedError
 from outsize.program.tracing import Program, trace
 from outsize.storage import Source, read_metadata, trees
 from outsize.storage.joined import JoinedSource
+from outsize.storage.nibbles import NibbleSource
 
 _SCALED = "outsize.scaled"  # the key in a file's metadata
-_VERSION = 1
+# Version 2 adds four-bit data, packed in uint8, and E8M0 scales. A file with neither is written as version 1.
+_VERSIONS = 1, 2
 
 
 def _is_instance(node: Any, module: str, name: str) -> bool:
@@ -37,18 +41,39 @@ def _is_scaled(node: Any) -> bool:
     return _is_instance(node, "outsize.scaled.array", "ScaledArray")
 
 
-def prepare(out_spaces: Any, program: Program) -> tuple[Spaces, Callable[[Sequence[Any]], Any]]:
-    """The space of each of a program's results, and what makes its pytree from them."""
-    spaces = results.spread(out_spaces, program.out_tree)
+def prepare(out_spaces: Any, program: Program) -> tuple[Program, Spaces, Callable[[Sequence[Any]], Any]]:
+    """Return the program to run, the space of each of its results, and what makes the pytree from them."""
+    spaces, types = results.spread(out_spaces, program.out_tree), program.jaxpr.out_avals
+    packed: set[int] = set()
     for file in {space for space in spaces if isinstance(space, Destination)}:
-        tree = file.structure.unflatten(file.positions)
+        tree = file.structure.unflatten([types[i] for i in file.positions])
         if any(map(_is_bounded, jax.tree.leaves(tree, is_leaf=_is_bounded))):
             raise UnsupportedError(
                 f"The size of the result for {file.path} depends on the data, so the file cannot be laid out "
                 'beforehand. Send it to "disk", and then call oz.save.'
             )
         file.options["metadata"] = scaled_metadata(tree)
-    return spaces, lambda leaves: trimmed(program.out_tree.unflatten(leaves))
+        packed.update(file.positions[i] for i in four_bit_leaves(tree))
+
+    def finish(leaves: Sequence[Any]) -> Any:
+        leaves = list(leaves)
+        for i in packed:
+            leaves[i] = DiskArray(
+                NibbleSource(leaves[i]._stored(), types[i].dtype, packing.padding(types[i]))
+            )
+        return trimmed(program.out_tree.unflatten(leaves))
+
+    return packing.with_packed_results(program, frozenset(packed)), spaces, finish
+
+
+def four_bit_leaves(tree: Any) -> set[int]:
+    """Return the positions, among the leaves of ``tree``, of the scaled data that a file holds packed."""
+    positions, count = set(), 0
+    for node in jax.tree.leaves(tree, is_leaf=_is_scaled):
+        if _is_scaled(node) and node.dtype.name in packing.FOUR_BITS:
+            positions.add(count)
+        count += 2 if _is_scaled(node) else 1
+    return positions
 
 
 def trimmed(tree: Any) -> Any:
@@ -80,8 +105,13 @@ def scaled_metadata(tree: Any) -> dict[str, str]:
     """What a file must hold besides the leaves of ``tree`` for its scaled arrays to open as such."""
     marks = jax.tree.map(lambda node: _Mark(node) if _is_scaled(node) else node, tree, is_leaf=_is_scaled)
     named = {"": marks} if isinstance(marks, _Mark) else trees.flatten(marks)[0]
-    arrays = {name: mark.layout for name, mark in named.items() if isinstance(mark, _Mark)}
-    return {_SCALED: json.dumps({"version": _VERSION, "arrays": arrays})} if arrays else {}
+    found = {name: mark for name, mark in named.items() if isinstance(mark, _Mark)}
+    if not found:
+        return {}
+    version = max(mark.version for mark in found.values())
+    return {
+        _SCALED: json.dumps({"version": version, "arrays": {n: mark.layout for n, mark in found.items()}})
+    }
 
 
 class _Mark:
@@ -89,6 +119,10 @@ class _Mark:
 
     def __init__(self, array: Any) -> None:
         self.layout = {"block": array.block, "axis": array.axis}
+        data, scale = jax.tree.leaves(array)
+        if data.dtype.name in packing.FOUR_BITS:
+            self.layout["packed"] = {"dtype": data.dtype.name, "padding": packing.padding(data)}
+        self.version = 2 if "packed" in self.layout or scale.dtype == jnp.float8_e8m0fnu else 1
 
 
 def with_scaled(sources: Any, key: str | None) -> Any:
@@ -118,23 +152,47 @@ def with_scaled(sources: Any, key: str | None) -> Any:
 def _read_layouts(text: str, name: str) -> dict[str, dict[str, Any]]:
     try:
         stored = json.loads(text)
-        if stored["version"] == _VERSION:
-            return {path: {"block": at["block"], "axis": at["axis"]} for path, at in stored["arrays"].items()}
+        if stored["version"] in _VERSIONS:
+            return {path: _read_layout(entry) for path, entry in stored["arrays"].items()}
     except (ValueError, TypeError, KeyError, AttributeError, RecursionError):
         raise StorageError(
             f"The description of the scaled arrays in {name} is damaged. Write it again."
         ) from None
     raise StorageError(
-        f"{name} describes its scaled arrays in version {stored['version']}, and this Outsize reads version "
-        f"{_VERSION}. Upgrade Outsize."
+        f"{name} describes its scaled arrays in version {stored['version']}, and this Outsize reads up to "
+        f"version {_VERSIONS[-1]}. Upgrade Outsize."
     )
 
 
-def _assembled(data: Source, scale: Source, block: int | None, axis: int | None) -> Any:
+def _read_layout(entry: dict[str, Any]) -> dict[str, Any]:
+    layout = {"block": entry["block"], "axis": entry["axis"]}
+    if "packed" in entry:
+        layout["packed"] = (
+            packing.FOUR_BITS[entry["packed"]["dtype"]],
+            (0, 1).index(entry["packed"]["padding"]),
+        )
+    return layout
+
+
+def _assembled(
+    data: Source,
+    scale: Source,
+    block: int | None,
+    axis: int | None,
+    packed: tuple[np.dtype, int] | None = None,
+) -> Any:
     from outsize.scaled import ScaledArray
 
+    is_joined = isinstance(data, JoinedSource)
+    if packed is not None:
+        if data.dtype != np.uint8 or (packed[1] and data.shape[-1:] in ((), (0,))):
+            raise StorageError(
+                f"{data.name} is described as pairs of {packed[0]} in uint8, but is {data.dtype} of shape "
+                f"{data.shape}. Write it again."
+            )
+        data = NibbleSource(data, *packed)
     has_own_rows = scale.shape[:1] == data.shape[:1] and len(scale.shape) == len(data.shape)
-    if isinstance(data, JoinedSource) and not has_own_rows:
+    if is_joined and not has_own_rows:
         raise StorageError(
             f"{data.name} joins scaled arrays whose rows share scales. Open each file by itself."
         )

@@ -52,8 +52,15 @@ def _scannable(x: Any) -> Any:
     return replace(x, narrow=assemble(held.data, scales, held.layout))
 
 
-def _widened(x: Any) -> Any:
-    return descend(ancestry_of(x), wide(x))
+def _stackable(scaler: Scaler, x: Any) -> Any:
+    """A step's result. What a cast has rounded stays narrow, as the backward pass of a scan needs it."""
+    return _lean(scaler, x) if narrow(x) is not None and x.is_cast else descend(ancestry_of(x), wide(x))
+
+
+def _aligned(x: Any) -> Any:
+    """A stacked result, whose scale is given the rank of its data."""
+    held = narrow(x)
+    return x if held is None else replace(x, narrow=assemble(held.data, held.scale, held.layout))
 
 
 @Scaler.rule("scan")
@@ -72,9 +79,10 @@ def _scan(scaler: Scaler, eqn: JaxprEqn, *operands: Any) -> list[Any]:
 
     def run(jaxpr: Any, *args: Any) -> list[Any]:
         results = scaler.run(jaxpr, *args)
-        return forms.pack(results[:count]) + [_widened(y) for y in results[count:]]
+        return forms.pack(results[:count]) + [_stackable(scaler, y) for y in results[count:]]
 
-    return CONTROL_FLOW["scan"](run, eqn, [*constants, *forms.settle(trial), *stacks])
+    results = CONTROL_FLOW["scan"](run, eqn, [*constants, *forms.settle(trial), *stacks])
+    return results[:count] + [_aligned(y) for y in results[count:]]
 
 
 @Scaler.rule("while")
