@@ -196,6 +196,16 @@ def test_what_is_computed_in_a_narrow_float_keeps_its_range(name):
     assert error(got, jax.jit(lambda x: program(x, lambda a: a))(decoded(x))) < 2e-3
 
 
+@pytest.mark.parametrize("wrap", [lambda f: f, jax.jit, jax.checkpoint], ids=["plain", "jit", "remat"])
+def test_a_small_loss_does_not_underflow_in_a_narrow_backward_pass(wrap):
+    def loss(x, dtype):
+        return 1e-20 * wrap(lambda x: jnp.sin(x.astype(dtype)).mean().astype("f4"))(x)
+
+    x = as_scaled(normal(6, 8), F16)
+    got = jax.jit(autoscale(jax.grad(lambda x: loss(x, F16))))(x)
+    assert error(got, jax.grad(loss)(decoded(x), "f4")) < 2e-3
+
+
 def test_an_operation_that_needs_the_dtype_gets_it():
     x = as_scaled(normal(6, 8), F16)
     check(lambda x: lax.bitcast_convert_type(x.astype(F16), jnp.uint16), x, within=0)

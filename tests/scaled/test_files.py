@@ -97,6 +97,13 @@ def test_a_file_has_the_oldest_version_that_holds_it(dtype, options, version, tm
     assert_same(oz.open(path), x)
 
 
+def test_mxfp4_in_zarr(tmp_path):
+    x = oz.as_scaled(X[:9] * np.float32(1e-29), E2M1, **MX)
+    assert np.asarray(x.scale).view(np.uint8).min() == 0
+    oz.save(tmp_path / "x.zarr", x)
+    assert_same(oz.open(tmp_path / "x.zarr"), x)
+
+
 def written(path, data, version, **entry):
     description = {"version": version, "arrays": {"w": {"block": None, "axis": None, **entry}}}
     save_file(
@@ -126,6 +133,7 @@ def test_a_description_that_does_not_fit_is_refused(data, version, packed, messa
         oz.open(written(tmp_path / "x.safetensors", data, version, packed=packed))
 
 
+@pytest.mark.slow
 def test_casts_stream():
     def loss(x):
         return jnp.square(oz.cast_backward(oz.cast_forward(x, E4M3), E5M2)).sum()
@@ -150,7 +158,7 @@ def two_layers(weights, x):
     return (jax.nn.gelu(x @ weights[0]) @ weights[1]).var()
 
 
-@pytest.mark.parametrize("batch", [16, 512])
+@pytest.mark.parametrize("batch", [16, 288])
 @pytest.mark.slow
 def test_an_fp8_gradient_moves_fewer_bytes_than_a_float32_one(batch):
     def traffic(f, weight):

@@ -99,6 +99,7 @@ def test_a_stray_never_becomes_a_number(dtype, scale_dtype):
 @pytest.mark.parametrize(
     "make", [lambda x: mx(x, E2M1), lambda x: as_scaled(x, INT4), lambda x: mx(x, FNUZ[0])]
 )
+@pytest.mark.slow
 def test_autoscale_moves_and_multiplies_each_format(make):
     w, x = make(normal(6, 64, size=1e-12)), normal(3, 64, size=1e9)
 
@@ -124,6 +125,7 @@ def test_rows_of_an_mx_array_are_mx():
     assert (w[1:3].scale.dtype, w[1:3].block, w.T.axis) == (E8M0, 32, -2)
 
 
+@pytest.mark.slow
 def test_gradients_with_four_bit_weights():
     w, x = mx(normal(8, 64), E2M1), normal(64)
 

@@ -25,7 +25,7 @@ from outsize.scaled.marks import mark_of, marked
 from outsize.scaled.promotion import evaluate
 from outsize.scaled.quantizing import EXACT_CAST, cast, rounded, straight_through
 from outsize.scaled.rounding import Axes, map_floats, measure
-from outsize.scaled.values import Ancestry, ScaledValue, ancestry_of, result_type, wide
+from outsize.scaled.values import Ancestry, ScaledValue, ancestry_of, descend, result_type, wide
 
 
 def cast_forward(
@@ -133,9 +133,11 @@ def _round_to_narrow(
 
 
 @Scaler.rule("convert_element_type")
-def _convert(scaler: Scaler, eqn: JaxprEqn, x: ScaledValue) -> ScaledValue:
+def _convert(scaler: Scaler, eqn: JaxprEqn, x: Any) -> ScaledValue:
     """A cast to a narrow float rounds at a scale, and one back to float32 changes nothing."""
     dtype = result_type(eqn).dtype
+    if not isinstance(x, ScaledValue):
+        x = descend(Ancestry(scaler.dtype, frozenset()), jnp.asarray(x))
     if dtype == jnp.float32 and x.narrow is not None:
         return replace(x, wide=None if x.wide is None else evaluate(eqn, [x])[0], is_cast=False)
     if dtype not in NARROW_FLOATS or x.dtype == jnp.bool_:

@@ -9,15 +9,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.extend.core import JaxprEqn
+from jax.extend.core import JaxprEqn, jaxprs_in_params
 
 from outsize.program import compat
 from outsize.program.control_flow import CONTROL_FLOW
 from outsize.program.interpreter import Interpreter, Rule, bind
 from outsize.scaled.array import ScaledArray
-from outsize.scaled.formats import FLOAT32, FORMATS
+from outsize.scaled.formats import FLOAT32, FORMATS, NARROW_FLOATS, is_float
 from outsize.scaled.layout import ScaleLayout
-from outsize.scaled.marks import MARKED_CALL, contains_mark, is_marked_function, mark_of
+from outsize.scaled.marks import MARKED_CALL, is_backward, is_marked_function, mark_of
 from outsize.scaled.promotion import evaluate
 from outsize.scaled.quantizing import halved, straight_through
 from outsize.scaled.report import Recorder
@@ -31,12 +31,13 @@ _WORTH_HALVING = 1 << 14  # elements
 
 @dataclass
 class Scaler(Interpreter):
-    """Evaluates a jaxpr on `ScaledValue`s and plain arrays. An equation of plain operands runs as it is."""
+    """Evaluates a jaxpr on `ScaledValue`s and plain arrays. Plain operands stay plain, unless cast."""
 
     differentiable: bool = False  # whether every ScaledValue must keep a wide form, to carry its derivative
     recorder: Recorder | None = None
     dtype: np.dtype = FLOAT32  # the widest of the scaled arguments, which a cast of a plain array takes on
     caller: JaxprEqn | None = None  # where the program called the marked function that is running
+    in_backward_pass: bool = False
     mark_rules: ClassVar[dict[str | None, Rule]] = {}
 
     @classmethod
@@ -47,8 +48,9 @@ class Scaler(Interpreter):
     def apply(self, eqn: JaxprEqn, operands: list[Any]) -> list[Any]:
         if self.caller is None and is_marked_function(eqn):
             return replace(self, caller=eqn).apply(eqn, operands)
-        can_enter = eqn.primitive.name in compat.CALL_BODIES or eqn.primitive.name in CONTROL_FLOW
-        if any(isinstance(x, ScaledValue) for x in operands) or (can_enter and contains_mark(eqn, ROUNDING)):
+        if is_backward(eqn, self.in_backward_pass) != self.in_backward_pass:
+            return replace(self, in_backward_pass=not self.in_backward_pass).apply(eqn, operands)
+        if any(isinstance(x, ScaledValue) for x in operands) or _needs_a_scale(eqn, self.in_backward_pass):
             return super().apply(eqn, operands)
         return bind(eqn, operands)
 
@@ -110,6 +112,25 @@ class Scaler(Interpreter):
     def detached(self, x: Any) -> Any:
         """``x``, for work whose derivative comes from elsewhere."""
         return lax.stop_gradient(x) if self.differentiable else x
+
+
+def _needs_a_scale(eqn: JaxprEqn, in_backward_pass: bool) -> bool:
+    """Return True if ``eqn`` is, or calls, a cast that has a scale even when its operand is plain.
+
+    The first cotangents of a backward pass depend on no argument, and a small loss would flush them to zero.
+    """
+    name, in_backward_pass = eqn.primitive.name, is_backward(eqn, in_backward_pass)
+    if name == MARKED_CALL and mark_of(eqn)[0] == ROUNDING:
+        return True
+    if name == "convert_element_type":
+        dtype = eqn.params["new_dtype"]
+        loses_range = dtype in NARROW_FLOATS and dtype != jnp.bfloat16
+        return in_backward_pass and loses_range and is_float(eqn.invars[0].aval)
+    if name not in compat.CALL_BODIES and name not in CONTROL_FLOW:
+        return False
+    return any(
+        _needs_a_scale(e, in_backward_pass) for body in jaxprs_in_params(eqn.params) for e in body.eqns
+    )
 
 
 @Scaler.rule(MARKED_CALL)

@@ -16,7 +16,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.custom_batching import custom_vmap
 from jax.extend import source_info_util
-from jax.extend.core import JaxprEqn, jaxprs_in_params
+from jax.extend.core import JaxprEqn
 
 # Reports and plans give the user's line, not one of this package.
 source_info_util.register_exclusion(os.path.dirname(__file__) + os.sep)
@@ -44,11 +44,14 @@ def is_marked_function(eqn: JaxprEqn) -> bool:
     return eqn.primitive.name == "jit" and eqn.params["name"].startswith(_PREFIX)
 
 
-def contains_mark(eqn: JaxprEqn, kind: str) -> bool:
-    """Return True if ``eqn`` is, or calls, a `marked` function of this kind."""
-    if eqn.primitive.name == MARKED_CALL and mark_of(eqn)[0] == kind:
-        return True
-    return any(contains_mark(inner, kind) for body in jaxprs_in_params(eqn.params) for inner in body.eqns)
+def is_backward(eqn: JaxprEqn, in_backward_call: bool) -> bool:
+    """Return True if ``eqn`` computes a cotangent, going by the scopes that JAX itself has opened."""
+    for scope in reversed(eqn.source_info.name_stack.stack):
+        if scope.name == "rematted_computation":
+            return False
+        if scope.name == "transpose" and type(scope).__name__ == "Transform":
+            return True
+    return in_backward_call
 
 
 def marked(kind: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
