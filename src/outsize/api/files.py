@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from outsize.api import wrapped
+from outsize.api import packing, wrapped
 from outsize.disk.array import DiskArray, from_reader
 from outsize.disk.calls import BoundCall
 from outsize.engine import settings
@@ -87,11 +87,9 @@ def write(
 ) -> None:
     """Save ``convert`` of each leaf. Without ``options``, take as much of the budget as a copy gains from."""
     tree = wrapped.unpadded(tree)
+    structure: Any
     named, structure = jax.tree.flatten_with_path(tree)
     leaves = [_as_array(leaf, jax.tree_util.keystr(name), path) for name, leaf in named]
-    destination = Destination(
-        path, structure, range(len(leaves)), metadata=wrapped.scaled_metadata(tree), **file
-    )
     if not leaves:
         raise StorageError(f"There are no arrays to save to {path}. Give the path first, then the arrays.")
     types = [jax.ShapeDtypeStruct(leaf.shape, stored_dtype(leaf)) for leaf in leaves]
@@ -102,6 +100,10 @@ def write(
         )
     with jax.enable_x64(True):
         program = trace(lambda arrays: [convert(array) for array in arrays], types)
+        stored = structure.unflatten(program.jaxpr.out_avals)
+        metadata = wrapped.scaled_metadata(stored)
+        destination = Destination(path, structure, range(len(leaves)), metadata=metadata, **file)
+        program = packing.with_packed_results(program, frozenset(wrapped.four_bit_leaves(stored)))
         BoundCall(Executable(program.jaxpr), leaves, ResultRequest([destination] * len(leaves))).run(options)
 
 

@@ -94,8 +94,10 @@ class Jitted:
             leaves = jax.tree.leaves(arguments := jax.tree.map(_opened, arguments))
         return with_stand_ins(f), arguments, leaves
 
-    def _bind(self, program: Program, leaves: list[Any]) -> BoundCall:
-        return bind_call(program, leaves, wrapped.asked_spaces(self._out_spaces, program))
+    def _bind(self, program: Program, leaves: list[Any]) -> tuple[BoundCall, Callable[[Sequence[Any]], Any]]:
+        """Return the call for the engine, and what makes the function's result from that call's."""
+        program, asked, finish = wrapped.prepare(self._out_spaces, program)
+        return bind_call(program, leaves, asked), finish
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         f, arguments, leaves = self._split(args, kwargs)
@@ -117,14 +119,13 @@ class Jitted:
             raise ArgumentError(
                 "A ShapeDtypeStruct holds no data. Pass arrays, or ask for the plan with .explain."
             )
-        return wrapped.trimmed(
-            program.out_tree.unflatten(self._bind(program, leaves).run(self._options(), watch))
-        )
+        call, finish = self._bind(program, leaves)
+        return finish(call.run(self._options(), watch))
 
     def _as_one_call(
         self, program: Program, leaves: list[Any], args: Sequence[Any], kwargs: dict[str, Any]
     ) -> Callable[..., Any] | None:
-        call = self._bind(program, leaves)
+        call, _ = self._bind(program, leaves)
         if any(isinstance(leaf, jax.ShapeDtypeStruct) for leaf in leaves) or call.executable.closed_over:
             return None
         if not call.explain(self._options()).is_one_call:
@@ -145,7 +146,7 @@ class Jitted:
         (1, 400000000000)
         """
         f, (args, kwargs), leaves = self._split(args, kwargs)
-        return self._bind(trace(f, *args, **kwargs), leaves).explain(self._options())
+        return self._bind(trace(f, *args, **kwargs), leaves)[0].explain(self._options())
 
     def profile(self, /, *args: Any, **kwargs: Any) -> Profile:
         """Run the call once, and return its ``result`` with what it read, wrote and took. Print it for a table.

@@ -106,8 +106,8 @@ class Padding(Interpreter):
 
     def _apply(self, eqn: JaxprEqn, operands: list[Any]) -> list[Any]:
         name = eqn.primitive.name
-        if name == "jit" or (name in compat.CALL_BODIES and name not in self.rules and is_dynamic(eqn)):
-            return self.run(eqn.params[compat.CALL_BODIES[name]], *operands)
+        if name == "jit" or (name in compat.CALLS and name not in self.rules and is_dynamic(eqn)):
+            return self.run(compat.call_body(eqn), *operands)
         if name == "scan" and (is_dynamic(eqn) or any(isinstance(x, Postponed) for x in operands)):
             # It alone takes operands that are Postponed or PerStep.
             return [self._adopt(each) for each in self.rules[name](self, eqn, *operands)]

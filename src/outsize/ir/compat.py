@@ -4,23 +4,21 @@ from collections.abc import Mapping
 from typing import Any
 
 import jax
-from jax.extend.core import ClosedJaxpr
+from jax.extend.core import ClosedJaxpr, JaxprEqn
 
 # On the CPU, a large maximum or minimum may pass over a NaN.
 REDUCTIONS_DROP_NAN = jax.__version_info__ < (0, 12)
 
-# Primitives that only call a jaxpr, and the parameter that holds it.
-CALL_BODIES = {
-    "jit": "jaxpr",
-    "remat2": "jaxpr",
-    "composite": "jaxpr",
-    "call": "call_jaxpr",
-    "closed_call": "call_jaxpr",
-    "eval_jaxpr": "call_jaxpr",
-    "custom_jvp_call": "call_jaxpr",
-    "custom_vjp_call": "call_jaxpr",
-    "custom_vmap_call": "call",
-}
+# Primitives that only call a jaxpr.
+CALLS = frozenset({
+    "call", "closed_call", "composite", "custom_jvp_call", "custom_vjp_call", "custom_vmap_call", "eval_jaxpr",
+    "jit", "remat2",
+})  # fmt: skip
+
+
+def call_body(eqn: JaxprEqn) -> ClosedJaxpr:
+    """Return the jaxpr that one of `CALLS` runs. The name of its parameter changes between versions."""
+    return next(eqn.params[name] for name in ("jaxpr", "call_jaxpr", "call") if name in eqn.params)
 
 
 def closed(jaxpr: Any) -> ClosedJaxpr:

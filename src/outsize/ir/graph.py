@@ -208,8 +208,8 @@ class Builder:
 
         for eqn in jaxpr.eqns:
             operands = [read(atom) for atom in eqn.invars]
-            if eqn.primitive.name in compat.CALL_BODIES:
-                body = eqn.params[compat.CALL_BODIES[eqn.primitive.name]]
+            if eqn.primitive.name in compat.CALLS:
+                body = compat.call_body(eqn)
                 results = self.inline(body, operands, origin or (eqn if _is_library_code(body) else None))
             else:
                 node = Node(eqn.primitive, eqn.params, operands, origin or eqn, eqn)

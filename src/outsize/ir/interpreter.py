@@ -88,8 +88,8 @@ class Interpreter:
         if name in self.rules:
             results = self.rules[name](self, eqn, *operands)
             return list(results) if eqn.primitive.multiple_results else [results]
-        if name in compat.CALL_BODIES:
-            return self.run(eqn.params[compat.CALL_BODIES[name]], *operands)
+        if name in compat.CALLS:
+            return self.run(compat.call_body(eqn), *operands)
         return self.default(eqn, operands)
 
     def default(self, eqn: JaxprEqn, operands: list[Any]) -> list[Any]:

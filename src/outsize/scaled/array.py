@@ -2,7 +2,6 @@
 
 import contextlib
 import math
-import operator
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -10,33 +9,24 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from outsize.scaled.formats import FORMATS, ScalingError, checked_dtype
-from outsize.scaled.layout import Layout, Shape, checked_axis, checked_block
+from outsize.scaled.formats import FORMATS, SCALE_DTYPES, ScalingError, checked_dtype, holds_exactly
+from outsize.scaled.layout import ScaleLayout, checked_axis, checked_block
+from outsize.scaled.quantizing import cast, dequantize, quantize
 
 
-def _in_mode(f: Callable[..., Any], *args: Any) -> Any:
+def is_on_disk(x: Any) -> bool:
+    """Return True for a `DiskArray`, a class that this layer cannot import."""
+    return hasattr(type(x), "_mode")
+
+
+def in_mode(f: Callable[..., Any], *args: Any) -> Any:
     """Call ``f``. A leaf that plain JAX takes only in a mode, as a `DiskArray` is, offers that mode."""
-    modes = (leaf._mode() for leaf in jax.tree.leaves(args) if hasattr(type(leaf), "_mode"))
+    modes = (leaf._mode() for leaf in jax.tree.leaves(args) if is_on_disk(leaf))
     with next(modes, contextlib.nullcontext()):
         return f(*args)
 
 
-def _call(f: Callable[..., Any], *args: Any) -> Any:
-    from outsize.scaled.transform import autoscale  # which is built on this module
-
-    return _in_mode(autoscale(f), *args)
-
-
-def _binary(op: Callable[[Any, Any], Any], reflected: bool = False) -> Any:
-    def method(self: "ScaledArray", other: Any) -> Any:
-        if not isinstance(other, ScaledArray | jax.Array | np.ndarray | np.generic | int | float):
-            return NotImplemented
-        return _call(op, other, self) if reflected else _call(op, self, other)
-
-    return method
-
-
-def _reshaped(x: Any, shape: Shape) -> Any:
+def _reshaped(x: Any, shape: tuple[int, ...]) -> Any:
     return jax.ShapeDtypeStruct(shape, x.dtype) if isinstance(x, jax.ShapeDtypeStruct) else x.reshape(shape)
 
 
@@ -44,9 +34,10 @@ def _reshaped(x: Any, shape: Shape) -> Any:
 class ScaledArray:
     """A pytree of two leaves that means ``data * scale``. `as_scaled` makes one from an ordinary array.
 
-    ``scale`` is float32. It is a scalar, or broadcasts against ``data``, or has one entry for each
-    ``block`` elements along ``axis`` (the last by default). The attribute ``axis`` counts from the end, so
-    that it stays true when `jax.vmap` adds or removes leading axes; without blocks it is None.
+    ``scale`` is float32, or float8_e8m0fnu as in the MX formats. It is a scalar, or broadcasts against
+    ``data``, or has one entry for each ``block`` elements along ``axis`` (the last by default). The attribute
+    ``axis`` counts from the end, so that it stays true when `jax.vmap` adds or removes leading axes; without
+    blocks it is None.
 
     Operators and indexing act as they do under `autoscale`, and round their result.
 
@@ -60,6 +51,12 @@ class ScaledArray:
 
     __slots__ = ("_scale", "axis", "block", "data")
     __array_ufunc__ = None  # makes NumPy's operators defer to ours
+    __hash__ = None  # type: ignore[assignment]  # since == compares elements
+
+    # These and the arithmetic operators are calls of `autoscale`, so transform.py attaches them.
+    T: "ScaledArray"
+    reshape: Callable[..., "ScaledArray"]
+    __getitem__: Callable[..., "ScaledArray"]
 
     def __init__(self, data: Any, scale: Any, *, block: int | None = None, axis: int | None = None) -> None:
         if block is None and axis is not None:
@@ -72,8 +69,8 @@ class ScaledArray:
         if not hasattr(data, "dtype"):
             self.data = jnp.asarray(data)
         checked_dtype(self.dtype, FORMATS, "The dtype of a ScaledArray's data")
-        if getattr(scale, "dtype", None) != jnp.float32:
-            scale = jnp.asarray(scale, jnp.float32)
+        if not hasattr(scale, "dtype") or scale.dtype not in SCALE_DTYPES:
+            scale = in_mode(lambda scale: jnp.asarray(scale, jnp.float32), scale)
         if 0 < len(scale.shape) < self.ndim:
             scale = _reshaped(scale, (1,) * (self.ndim - len(scale.shape)) + scale.shape)
         self._scale = scale
@@ -106,13 +103,13 @@ class ScaledArray:
         return scale
 
     @property
-    def layout(self) -> Layout:
+    def layout(self) -> ScaleLayout:
         """Which elements share a scale."""
         axis = None if self.axis is None else checked_axis(self.axis, self.shape)
-        return Layout(self.shape, np.shape(self.scale), self.block, axis)
+        return ScaleLayout(self.shape, np.shape(self.scale), self.block, axis)
 
     @property
-    def shape(self) -> Shape:
+    def shape(self) -> tuple[int, ...]:
         return tuple(self.data.shape)
 
     @property
@@ -134,25 +131,36 @@ class ScaledArray:
 
     @property
     def nbytes(self) -> int:
-        """The bytes of the data and the scale together."""
-        return self.size * self.dtype.itemsize + 4 * math.prod(self.layout.scale_shape)
-
-    @property
-    def T(self) -> "ScaledArray":
-        return _call(jnp.transpose, self)
-
-    def reshape(self, *shape: Any) -> "ScaledArray":
-        return _call(lambda x: x.reshape(*shape), self)
+        """The bytes of the data and the scale together, with a byte for a four-bit element, as in NumPy."""
+        return self.size * self.dtype.itemsize + self.scale.dtype.itemsize * math.prod(
+            self.layout.scale_shape
+        )
 
     def to_array(self, dtype: Any = jnp.float32) -> jax.Array:
         """The values that this stands for, as an ordinary array."""
         layout = self.layout
         layout.check()
+        return in_mode(lambda x: dequantize(x.data, x.scale, layout).astype(dtype), self)
 
-        def product(x: ScaledArray) -> jax.Array:
-            return (jnp.astype(x.data, jnp.float32) * layout.spread(x.scale)).astype(dtype)
+    def astype(self, dtype: Any) -> "ScaledArray":
+        """Hold the same values and layout in data of another dtype. For a plain array, use `to_array`.
 
-        return _in_mode(product, self)
+        If ``dtype`` holds the data exactly, the scale stays. Otherwise it is measured again.
+
+        >>> import jax.numpy as jnp, outsize as oz
+        >>> x = oz.as_scaled(jnp.array([2.0**-70, 3 * 2.0**-70]), jnp.float16).astype(jnp.float8_e5m2)
+        >>> x.dtype.name, (x.to_array() * 2.0**70).tolist()
+        ('float8_e5m2', [1.0, 3.0])
+        """
+        dtype, layout = checked_dtype(dtype, FORMATS, "astype's dtype"), self.layout
+
+        def convert(x: ScaledArray) -> ScaledArray:
+            if holds_exactly(dtype, x.dtype):
+                return assemble(cast(jnp.astype(x.data, jnp.float32), dtype), x.scale, layout)
+            data, scale = quantize(x.to_array(), dtype, layout, x.scale.dtype, loud=True)
+            return assemble(data, scale, layout)
+
+        return self if dtype == self.dtype else in_mode(convert, self)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         return np.array(self.to_array(), dtype, copy=copy)
@@ -169,26 +177,8 @@ class ScaledArray:
     def __iter__(self) -> Iterator["ScaledArray"]:
         return (self[i] for i in range(len(self)))
 
-    def __getitem__(self, index: Any) -> "ScaledArray":
-        return _call(lambda x: x[index], self)
-
-    def __neg__(self) -> "ScaledArray":
-        return _call(operator.neg, self)
-
     def __pos__(self) -> "ScaledArray":
         return self
-
-    def __abs__(self) -> "ScaledArray":
-        return _call(abs, self)
-
-    __add__, __radd__ = _binary(operator.add), _binary(operator.add, reflected=True)
-    __sub__, __rsub__ = _binary(operator.sub), _binary(operator.sub, reflected=True)
-    __mul__, __rmul__ = _binary(operator.mul), _binary(operator.mul, reflected=True)
-    __truediv__, __rtruediv__ = _binary(operator.truediv), _binary(operator.truediv, reflected=True)
-    __pow__, __rpow__ = _binary(operator.pow), _binary(operator.pow, reflected=True)
-    __matmul__, __rmatmul__ = _binary(operator.matmul), _binary(operator.matmul, reflected=True)
-    __lt__, __le__, __eq__ = _binary(operator.lt), _binary(operator.le), _binary(operator.eq)
-    __gt__, __ge__, __ne__ = _binary(operator.gt), _binary(operator.ge), _binary(operator.ne)
 
     def __repr__(self) -> str:
         blocks = f", block={self.block}, axis={self.axis}" if self.block else ""
@@ -207,6 +197,6 @@ def is_scaled(x: Any) -> bool:
     return isinstance(x, ScaledArray)
 
 
-def assemble(data: Any, scale: Any, layout: Layout) -> ScaledArray:
+def assemble(data: Any, scale: Any, layout: ScaleLayout) -> ScaledArray:
     """A `ScaledArray` with the blocks of ``layout``."""
     return ScaledArray(data, scale, block=layout.block, axis=layout.axis)

@@ -11,8 +11,10 @@ from jax.extend.core import JaxprEqn
 
 from outsize.ir import compat
 from outsize.scaled.array import assemble
+from outsize.scaled.formats import in_whole_bytes
 from outsize.scaled.interpreter import Scaler
-from outsize.scaled.layout import Layout
+from outsize.scaled.layout import ScaleLayout
+from outsize.scaled.rounding import with_float32_scale
 from outsize.scaled.values import Ancestry, ancestry_of, as_operand, descend, narrow, wide
 
 _CONTRACTIONS = {"dot_general", "conv_general_dilated"}
@@ -25,8 +27,8 @@ def _uses(jaxpr: Any, var: Any) -> set[str]:
     for eqn in jaxpr.eqns:
         name = eqn.primitive.name
         for position in (i for i, operand in enumerate(eqn.invars) if operand is var):
-            if name in compat.CALL_BODIES:
-                body = compat.closed(eqn.params[compat.CALL_BODIES[name]]).jaxpr
+            if name in compat.CALLS:
+                body = compat.closed(compat.call_body(eqn)).jaxpr
                 uses |= _uses(body, body.invars[position])
             else:
                 uses |= _uses(jaxpr, eqn.outvars[0]) if name in _RELABELLINGS else {name}
@@ -43,7 +45,7 @@ def only_contracted(count: int, *readers: tuple[Any, int]) -> list[bool]:
 
 
 @dataclass(frozen=True)
-class _Carry:
+class _CarryForm:
     """The form that a carried value has in every iteration.
 
     It is narrow where that loses nothing more: if the body passes its scale through, or only contracts it
@@ -52,9 +54,9 @@ class _Carry:
 
     contracted: bool
     ancestry: Ancestry | None = None
-    layout: Layout | None = None  # None if it is wide
+    layout: ScaleLayout | None = None  # None if it is wide
 
-    def joined(self, x: Any, control: Ancestry | None, first: bool = False) -> "_Carry":
+    def joined(self, x: Any, control: Ancestry | None, first: bool = False) -> "_CarryForm":
         """The form that also suits ``x``, in a loop whose length depends on ``control``."""
         ancestry, held = ancestry_of(self.ancestry, x, control), narrow(x)
         if ancestry is None or x.dtype != jnp.float32 or math.prod(x.shape) == 1:
@@ -62,7 +64,7 @@ class _Carry:
         layout = self.layout
         if first and held is not None:
             layout = held.layout
-        if self.contracted:
+        if self.contracted and in_whole_bytes(ancestry.dtype) == ancestry.dtype:  # as a matmul would round it
             layout = layout or ancestry.layout_for(x.shape)
         elif held is None or (held.layout, held.dtype) != (layout, ancestry.dtype):
             layout = None
@@ -73,7 +75,7 @@ class _Carry:
             return descend(self.ancestry, wide(x))
         held = narrow(x)
         if held is not None and (held.layout, held.dtype) == (self.layout, self.ancestry.dtype):
-            held = x.settled().narrow
+            held = with_float32_scale(x.settled().narrow)
         else:
             held = scaler.round(x, self.ancestry.dtype, self.layout, eqn, "loop carry")
         # The constructor gives every scale one shape, whatever stacking it has been through.
@@ -85,7 +87,7 @@ class Carries:
 
     def __init__(self, scaler: Scaler, eqn: JaxprEqn, start: Sequence[Any], contracted: list[bool]) -> None:
         self.scaler, self.eqn, self.start = scaler, eqn, [as_operand(x) for x in start]
-        self.forms = [_Carry(c).joined(x, None, first=True) for c, x in zip(contracted, self.start)]
+        self.forms = [_CarryForm(c).joined(x, None, first=True) for c, x in zip(contracted, self.start)]
 
     def pack(self, carries: Sequence[Any]) -> list[Any]:
         """Each carry in its form."""

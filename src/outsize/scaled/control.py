@@ -17,8 +17,18 @@ from outsize.scaled.carries import Carries, only_contracted
 from outsize.scaled.formats import is_float
 from outsize.scaled.interpreter import Scaler
 from outsize.scaled.movement import unblocked
-from outsize.scaled.rounding import straight_through
-from outsize.scaled.values import Ancestry, Value, ancestry_of, descend, narrow, wide
+from outsize.scaled.promotion import evaluate
+from outsize.scaled.quantizing import straight_through
+from outsize.scaled.values import (
+    Ancestry,
+    ScaledValue,
+    ancestry_of,
+    descend,
+    narrow,
+    promoted,
+    result_type,
+    wide,
+)
 
 
 def _lean(scaler: Scaler, x: Any) -> Any:
@@ -42,8 +52,15 @@ def _scannable(x: Any) -> Any:
     return replace(x, narrow=assemble(held.data, scales, held.layout))
 
 
-def _widened(x: Any) -> Any:
-    return descend(ancestry_of(x), wide(x))
+def _stackable(scaler: Scaler, x: Any) -> Any:
+    """A step's result. What a cast has rounded stays narrow, as the backward pass of a scan needs it."""
+    return _lean(scaler, x) if narrow(x) is not None and x.is_cast else descend(ancestry_of(x), wide(x))
+
+
+def _aligned(x: Any) -> Any:
+    """A stacked result, whose scale is given the rank of its data."""
+    held = narrow(x)
+    return x if held is None else replace(x, narrow=assemble(held.data, held.scale, held.layout))
 
 
 @Scaler.rule("scan")
@@ -62,9 +79,10 @@ def _scan(scaler: Scaler, eqn: JaxprEqn, *operands: Any) -> list[Any]:
 
     def run(jaxpr: Any, *args: Any) -> list[Any]:
         results = scaler.run(jaxpr, *args)
-        return forms.pack(results[:count]) + [_widened(y) for y in results[count:]]
+        return forms.pack(results[:count]) + [_stackable(scaler, y) for y in results[count:]]
 
-    return CONTROL_FLOW["scan"](run, eqn, [*constants, *forms.settle(trial), *stacks])
+    results = CONTROL_FLOW["scan"](run, eqn, [*constants, *forms.settle(trial), *stacks])
+    return results[:count] + [_aligned(y) for y in results[count:]]
 
 
 @Scaler.rule("while")
@@ -97,11 +115,14 @@ def _cond(scaler: Scaler, eqn: JaxprEqn, index: Any, *operands: Any) -> list[Any
     def branch(body: Any, operands: list[Any]) -> list[Any]:
         results = scaler.run(body, *operands)
         ancestries[:] = map(ancestry_of, ancestries, results)
-        return [wide(x) for x in results]
+        return [promoted(wide(x)) for x in results]
 
     branches = [partial(branch, body) for body in eqn.params["branches"]]
     results = lax.switch(wide(index), branches, [_lean(scaler, x) for x in operands])
-    return list(map(descend, ancestries, results))
+    return [
+        x.astype(result_type(eqn, i).dtype) if ancestry is None and is_float(x) else descend(ancestry, x)
+        for i, (ancestry, x) in enumerate(zip(ancestries, results))
+    ]
 
 
 class _Recomputing(Interpreter):
@@ -128,14 +149,14 @@ def _checkpoint(scaler: Scaler, eqn: JaxprEqn, *operands: Any) -> list[Any]:
 
 @Scaler.rule("custom_jvp_call", "custom_vjp_call")
 def _custom_derivative(scaler: Scaler, eqn: JaxprEqn, *operands: Any) -> list[Any]:
-    body = eqn.params[compat.CALL_BODIES[eqn.primitive.name]]
+    body = compat.call_body(eqn)
     if not scaler.differentiable:
         return scaler.run(body, *operands)
     if eqn.effects:  # which must happen once
         return scaler.decline(eqn, *operands)
     inner, constants = replace(scaler, differentiable=False), scaler.detached(operands)
     results = []
-    for x, ideal in zip(inner.run(body, *constants), bind(eqn, [wide(x) for x in operands])):
+    for x, ideal in zip(inner.run(body, *constants), evaluate(eqn, operands)):
         values = straight_through(wide(x), ideal) if is_float(ideal) else ideal
-        results.append(replace(x, wide=values) if isinstance(x, Value) else values)
+        results.append(replace(x, wide=values) if isinstance(x, ScaledValue) else values)
     return results

@@ -13,9 +13,10 @@ from jax.extend.core import JaxprEqn
 from outsize.ir.interpreter import bind
 from outsize.scaled.array import ScaledArray, assemble
 from outsize.scaled.exact import is_zero
+from outsize.scaled.formats import E8M0, FORMATS
 from outsize.scaled.interpreter import Scaler
-from outsize.scaled.layout import Shape
-from outsize.scaled.values import Value, ancestry_of, narrow, result_type, wide
+from outsize.scaled.promotion import evaluate
+from outsize.scaled.values import ScaledValue, ancestry_of, narrow, result_type, wide
 
 Move = Callable[..., ScaledArray | list[ScaledArray] | None]
 
@@ -33,7 +34,7 @@ def _moves(*names: str) -> Callable[[Move], Move]:
             if moved is None:
                 return scaler.decline(eqn, x, *rest)
             parts = moved if isinstance(moved, list) else [moved]
-            wides = [None] * len(parts) if x.wide is None else bind(eqn, [x.wide, *others])
+            wides = [None] * len(parts) if x.wide is None else evaluate(eqn, [x, *others])
             ancestry = ancestry_of(x, *rest)
             results = [
                 _compact(replace(x, ancestry=ancestry, wide=w, narrow=p)) for w, p in zip(wides, parts)
@@ -45,10 +46,10 @@ def _moves(*names: str) -> Callable[[Move], Move]:
     return register
 
 
-def _compact(x: Value) -> Value:
+def _compact(x: ScaledValue) -> ScaledValue:
     """Drop a narrow form that has come to have a scale for every element."""
     if x.narrow is not None and x.narrow.size > 1 and x.narrow.layout.scale_shape == x.shape:
-        return Value(x.ancestry, wide(x))
+        return ScaledValue(x.ancestry, wide(x))
     return x
 
 
@@ -57,11 +58,11 @@ def unblocked(x: ScaledArray, axes: Container[int | None]) -> ScaledArray:
     return ScaledArray(x.data, x.layout.spread(x.scale)) if x.layout.axis in axes else x
 
 
-def _cut_axes(x: ScaledArray, shape: Shape) -> list[int]:
+def _cut_axes(x: ScaledArray, shape: tuple[int, ...]) -> list[int]:
     return [axis for axis, (before, after) in enumerate(zip(x.shape, shape)) if before != after]
 
 
-def _window(x: ScaledArray, sizes: Shape) -> Shape:
+def _window(x: ScaledArray, sizes: tuple[int, ...]) -> tuple[int, ...]:
     """How many scales a window of the data covers; along the blocks it must start at zero."""
     block, axis = x.block or 1, x.layout.axis
     sizes = tuple(-(-size // block) if i == axis else size for i, size in enumerate(sizes))
@@ -101,7 +102,7 @@ def _squeeze(eqn: JaxprEqn, x: ScaledArray) -> ScaledArray:
     return _relabelled(bind(eqn, [x.data])[0], x, {old: new for new, old in enumerate(kept)})
 
 
-def _matching_runs(old: Shape, new: Shape) -> Iterator[tuple[list[int], list[int]]]:
+def _matching_runs(old: tuple[int, ...], new: tuple[int, ...]) -> Iterator[tuple[list[int], list[int]]]:
     """The shortest runs of axes in two shapes that hold the same elements, ignoring axes of size 1."""
     old_axes, new_axes = ([axis for axis, n in enumerate(shape) if n != 1] for shape in (old, new))
     while old_axes:
@@ -180,8 +181,10 @@ def _gather(eqn: JaxprEqn, x: ScaledArray, indices: Any) -> ScaledArray | None:
         return None
     indexed = {*numbers.start_index_map, *numbers.operand_batching_dims}
     fills = eqn.params["mode"] == lax.GatherScatterMode.FILL_OR_DROP
-    # Float data can hold a NaN for a missing row. Any other fill value is 1 in the data, times the scale.
-    scale_fills = fills and (x.dtype == jnp.int8 or not np.isnan(fill))
+    # Most data can hold a NaN for a missing row. Any other fill value is 1 in the data, times the scale.
+    scale_fills = fills and not (FORMATS[x.dtype].has_nan and np.isnan(fill))
+    if scale_fills and x.scale.dtype == E8M0 and not np.isnan(fill):
+        return None
     [data] = bind(eqn, [x.data, indices], fill_value=1 if scale_fills else fill)
     x = unblocked(x, indexed)
     if not scale_fills and not x.layout.varying:

@@ -2,7 +2,9 @@
 
 import functools
 import math
+import operator
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -13,12 +15,13 @@ from jax.extend.core import ClosedJaxpr
 
 from outsize.errors import UnsupportedError
 from outsize.ir.tracing import trace
-from outsize.scaled.array import ScaledArray, assemble, is_scaled
-from outsize.scaled.formats import is_float
-from outsize.scaled.interpreter import Scaler
+from outsize.scaled.array import ScaledArray, assemble, in_mode, is_scaled
+from outsize.scaled.formats import is_float, widest
+from outsize.scaled.interpreter import RESULT, Scaler
+from outsize.scaled.quantizing import straight_through
 from outsize.scaled.report import Recorder, RoundingReport
-from outsize.scaled.rounding import exact_scalar, straight_through
-from outsize.scaled.values import Value, ancestry_of, wide
+from outsize.scaled.rounding import exact_scalar
+from outsize.scaled.values import ScaledValue, ancestry_of, wide
 
 Operands = tuple[list[Any], list[Any]]  # the values of a jaxpr's constants, and its arguments
 
@@ -104,6 +107,7 @@ def _substituted(leaves: list[Any], changes: dict[int, Any]) -> list[Any]:
 
 def _run(scaler: Scaler, jaxpr: Any, operands: Operands) -> list[Any]:
     constants, arguments = operands
+    scaler = replace(scaler, dtype=widest(x.dtype for x in arguments if is_scaled(x)))
     values = [scaler.enter(x) if is_scaled(x) else x for x in arguments]
     results = scaler.run(ClosedJaxpr(jaxpr, constants), *values)
     makers = {id(var): eqn for eqn in jaxpr.eqns for var in eqn.outvars}
@@ -113,14 +117,15 @@ def _run(scaler: Scaler, jaxpr: Any, operands: Operands) -> list[Any]:
 def _leave(scaler: Scaler, x: Any, maker: Any) -> Any:
     """A result as the caller gets it."""
     ancestry = ancestry_of(x)
-    if not isinstance(x, Value) or ancestry is None or not is_float(x):
+    if not isinstance(x, ScaledValue) or ancestry is None or not is_float(x):
         return jnp.asarray(wide(x))
     if math.prod(x.shape) == 1:
-        return exact_scalar(wide(x), ancestry.dtype)
-    held = scaler.to_scaled(x, ancestry, maker, "result")
+        return exact_scalar(wide(x), x.narrow.dtype if x.is_cast and x.narrow is not None else ancestry.dtype)
+    held = scaler.to_scaled(x, ancestry, maker, RESULT)
     if not scaler.differentiable:
         return held
-    ideal = wide(x) / held.layout.spread(jnp.where(held.scale == 0, 1, held.scale))
+    scale = held.scale.astype(jnp.float32)
+    ideal = wide(x) / held.layout.spread(jnp.where(scale == 0, 1, scale))
     return assemble(straight_through(held.data, ideal), held.scale, held.layout)
 
 
@@ -145,3 +150,38 @@ def _differentiable(jaxpr: Any) -> Callable[[Operands], list[Any]]:
 
     run.defjvp(jvp, symbolic_zeros=True)
     return run
+
+
+def call_scaled(f: Callable[..., Any], *args: Any) -> Any:
+    """Call ``autoscale(f)`` on arguments that may be on disk."""
+    return in_mode(autoscale(f), *args)
+
+
+def _binary(op: Callable[[Any, Any], Any], reflected: bool = False) -> Callable[[ScaledArray, Any], Any]:
+    def method(self: ScaledArray, other: Any) -> Any:
+        if not isinstance(other, ScaledArray | jax.Array | np.ndarray | np.generic | int | float):
+            return NotImplemented
+        return call_scaled(op, other, self) if reflected else call_scaled(op, self, other)
+
+    return method
+
+
+def _attach_operators() -> None:
+    """Give `ScaledArray` the operators and methods that run under `autoscale`."""
+    methods: dict[str, Any] = {
+        "T": property(lambda self: call_scaled(jnp.transpose, self)),
+        "reshape": lambda self, *shape: call_scaled(lambda x: x.reshape(*shape), self),
+        "__getitem__": lambda self, index: call_scaled(lambda x: x[index], self),
+        "__neg__": lambda self: call_scaled(operator.neg, self),
+        "__abs__": lambda self: call_scaled(abs, self),
+    }
+    for name in ("add", "sub", "mul", "truediv", "pow", "matmul"):
+        methods[f"__{name}__"] = _binary(getattr(operator, name))
+        methods[f"__r{name}__"] = _binary(getattr(operator, name), reflected=True)
+    for name in ("lt", "le", "eq", "gt", "ge", "ne"):
+        methods[f"__{name}__"] = _binary(getattr(operator, name))
+    for name, method in methods.items():
+        setattr(ScaledArray, name, method)
+
+
+_attach_operators()

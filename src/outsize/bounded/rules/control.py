@@ -30,8 +30,8 @@ def _definitions(jaxpr: Any, operands: Sequence[Any]) -> Iterator[tuple[JaxprEqn
         elif eqn.primitive.name == "cond":
             for branch in eqn.params["branches"]:
                 yield from _definitions(branch, inputs[1:])
-        elif eqn.primitive.name in compat.CALL_BODIES:
-            yield from _definitions(eqn.params[compat.CALL_BODIES[eqn.primitive.name]], inputs)
+        elif eqn.primitive.name in compat.CALLS:
+            yield from _definitions(compat.call_body(eqn), inputs)
 
 
 def _hoist(padding: Padding, jaxpr: Any, operands: Sequence[Any]) -> None:
