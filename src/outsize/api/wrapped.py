@@ -3,6 +3,7 @@
 import functools
 import json
 import sys
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax

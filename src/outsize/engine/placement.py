@@ -119,6 +119,7 @@ def spread(out_spaces: object, out_tree: TreeDef) -> list[Target | None]:
     """Return what is asked for each result, from a pytree prefix."""
     if out_spaces is None:
         return [None] * out_tree.num_leaves
+    prefix: TreeDef
     wanted, prefix = jax.tree.flatten(out_spaces, is_leaf=lambda leaf: leaf is None)
     try:
         parts = prefix.flatten_up_to(out_tree.unflatten(range(out_tree.num_leaves)))

@@ -32,11 +32,9 @@ class _Overlay(Source):
     def _met(self, start: Index, size: Index) -> list[tuple[Source, Index, Index, Index]]:
         """Return each patch that a box meets, and the start in it, start in the box and size of what they share."""
         low, high = np.maximum(self._firsts, start), np.minimum(self._ends, np.add(start, size))
+        in_patch, in_box, shared = low - self._firsts, low - start, high - low
         return [
-            (
-                self.patches[i][0],
-                *(x.tolist() for x in (low[i] - self._firsts[i], low[i] - start, high[i] - low[i])),
-            )
+            (self.patches[i][0], in_patch[i].tolist(), in_box[i].tolist(), shared[i].tolist())
             for i in np.flatnonzero((low < high).all(1)).tolist()
         ]
 

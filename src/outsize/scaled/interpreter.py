@@ -138,4 +138,4 @@ def _marked_call(scaler: Scaler, eqn: JaxprEqn, *operands: Any) -> list[Any]:
     kind, settings = mark_of(eqn)
     if kind in Scaler.mark_rules:
         return Scaler.mark_rules[kind](scaler, eqn, *operands, **settings)
-    return scaler.run(eqn.params[compat.CALLS[MARKED_CALL]], *operands)
+    return scaler.run(compat.call_body(eqn), *operands)
