@@ -16,8 +16,8 @@ DRIVEN = {
     "Driven from Python if its operands are large, with each body planned once.": ["cond", "while"],
 }
 WHOLE = {
-    "Collectives": "all_gather all_to_all axis_index pmax pmin ppermute psum psum_invariant ragged_all_to_all "
-    "shard_map",
+    "Collectives": "all_gather all_to_all axis_index pmax pmin ppermute psum psum_invariant "
+    "ragged_all_to_all shard_map",
     "Callbacks and foreign code": "debug_callback debug_print ffi_call io_callback pure_callback",
     "Random numbers that are no function of position": "random_poisson rng_bit_generator rng_uniform",
     "Mutable arrays and tokens": "after_all create_token dce_sink empty2 get swap",

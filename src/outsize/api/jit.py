@@ -149,7 +149,7 @@ class Jitted:
         return self._bind(trace(f, *args, **kwargs), leaves)[0].explain(self._options())
 
     def profile(self, /, *args: Any, **kwargs: Any) -> Profile:
-        """Run the call once, and return its ``result`` with what it read, wrote and took. Print it for a table.
+        """Run the call once, and return its ``result`` with what it read, wrote and took.
 
         >>> import numpy as np, outsize as oz
         >>> x = oz.DiskArray.from_numpy(np.ones((100_000, 8), np.float32))

@@ -1,7 +1,8 @@
 """`DiskArray`, and the mode in which plain JAX takes one.
 
-A `DiskArray` is a JAX tracer. Its trace (`mode`) receives each operation after JAX has differentiated and batched
-it, and `dispatch` either hands that back to JAX, puts it off (`lazy`), or runs it on the engine (`calls`):
+A `DiskArray` is a JAX tracer. Its trace (`mode`) receives each operation after JAX has differentiated and
+batched it, and `dispatch` either hands that back to JAX, puts it off (`lazy`), or runs it on the engine
+(`calls`):
 
 >>> import numpy as np, outsize as oz
 >>> x = oz.DiskArray.from_numpy(np.ones((1000, 8), np.float32))

@@ -1,7 +1,7 @@
 """One call of a traced program: its settings, where its results go, its plan, and its run.
 
-Both front ends, `oz.jit` and plain JAX on `DiskArray`s, come down to an `Executable`. It takes sources and arrays,
-and knows nothing of `DiskArray`:
+Both front ends, `oz.jit` and plain JAX on `DiskArray`s, come down to an `Executable`. It takes sources and
+arrays, and knows nothing of `DiskArray`:
 
 >>> import numpy as np
 >>> from outsize.engine.executable import Executable

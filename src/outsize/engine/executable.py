@@ -44,7 +44,8 @@ class Executable:
                     f"Only arrays can be tiled, not {aval}. Pass its value as an array instead."
                 )
         graph = flatten(jaxpr)
-        # A file that the function closes over is one more operand, which the caller supplies after the others.
+        # A file that the function closes over is one more operand, which the caller supplies after the
+        # others.
         closed = {
             v: array for v, array in graph.constants.items() if isinstance(array, jax.core.Tracer | np.memmap)
         }
@@ -68,7 +69,7 @@ class Executable:
         options: CallOptions,
         watch: Callable[[Plan], Monitor] | None = None,
     ) -> list[Result]:
-        """Return the results: a source for each that is in a file, and an array for each that is in memory."""
+        """Return the results: a source for each that is in a file, and an array for each other."""
         outputs, backend = self.graph.outputs, options.backend()
         with options.checkpointer() as checkpointer, jax.core.eval_context(), OutputFiles() as files:
             inputs = [as_stored(x, value.dtype) for x, value in zip(operands, self.graph.inputs, strict=True)]  # type: ignore[arg-type]

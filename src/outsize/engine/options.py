@@ -85,12 +85,15 @@ class Allowance(NamedTuple):
 def allowance_for(
     options: CallOptions, asked: Sequence[Target | None], results: Sequence[Value]
 ) -> Allowance:
-    """Return what to plan for. On a cluster that is one thread, so that no tile depends on how many there are."""
+    """Return what to plan for. On a cluster that is one thread, so that tiles never depend on its size."""
     device, workers = devices.current(), options.workers
     if workers:
         budget = workers.share(None if options.budget_is_default else options.budget)
         budget = min(budget, workers.share(options.device_budget)) if options.device_budget else budget
-        caveat = f"These sizes are for each of a worker's {workers.most_threads} threads, which share its budget equally."
+        caveat = (
+            f"These sizes are for each of a worker's {workers.most_threads} threads, "
+            "which share its budget equally."
+        )
         return Allowance(
             Machine(budget, 1, _cache_bytes(), device.platform), caveat=caveat * (workers.most_threads > 1)
         )
@@ -105,7 +108,7 @@ def allowance_for(
 def _on_both_sides(
     host: Machine, device_budget: int, asked: Sequence[Target | None], results: Sequence[Value]
 ) -> Allowance:
-    """Return a budget that holds on the host and on a device, since what a plan counts may be on both at once.
+    """Return a budget that holds on the host and on a device, since an array may be on both at once.
 
     Large results for the host are never on the device whole, so they come out of the host's budget alone.
     """

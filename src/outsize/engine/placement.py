@@ -44,7 +44,7 @@ class ResultType(NamedTuple):
 
 
 class ResultRequest(NamedTuple):
-    """What the caller says about the results. With ``ResultRequest([None])``, the one result goes by its size."""
+    """What the caller says about the results. With ``ResultRequest([None])``, one goes by its size."""
 
     asked: Sequence[Target | None]
     disk_shapes: Shapes = frozenset()  # those that belong with the operands on disk

@@ -17,8 +17,8 @@ class Profile:
     """The measurements of one call. Print it for a table of its passes, with the forecasts in brackets.
 
     The bytes are counted where files are read, mapped and written, so they include scratch files and every
-    iteration of a loop. A compressed chunk counts for its decoded size. ``peak_memory`` is how far this process's
-    resident memory grew, which on a first call includes the compiler's.
+    iteration of a loop. A compressed chunk counts for its decoded size. ``peak_memory`` is how far this
+    process's resident memory grew, which on a first call includes the compiler's.
     """
 
     result: Any

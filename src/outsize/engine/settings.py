@@ -40,8 +40,8 @@ def parse_budget(size: Size) -> int:
     budget = parse_size(size)
     if budget > system.installed():
         warnings.warn(
-            f"The budget of {format_bytes(budget)} is more than the {format_bytes(system.installed())} of memory "
-            "that this process can have, so the system may kill it. Lower the budget.",
+            f"The budget of {format_bytes(budget)} is more than the {format_bytes(system.installed())} "
+            "of memory that this process can have, so the system may kill it. Lower the budget.",
             stacklevel=4,
         )
     return budget

@@ -30,7 +30,7 @@ class _Overlay(Source):
         self._ends = self._firsts + [part.shape for part, _ in patches]
 
     def _met(self, start: Index, size: Index) -> list[tuple[Source, Index, Index, Index]]:
-        """Return each patch that a box meets, and the start in it, start in the box and size of what they share."""
+        """Return each patch that a box meets, with the overlap's start in it, start in the box, and size."""
         low, high = np.maximum(self._firsts, start), np.minimum(self._ends, np.add(start, size))
         in_patch, in_box, shared = low - self._firsts, low - start, high - low
         return [

@@ -1,7 +1,7 @@
 """Gathers and scatters that no tile can hold, as work on the rows of a stored table.
 
-Rows are handled a *batch* at a time. The requests are first partitioned on disk by the batch of the table that
-they fall in, so that the table is read in order, with no seek for each row.
+Rows are handled a *batch* at a time. The requests are first partitioned on disk by the batch of the table
+that they fall in, so that the table is read in order, with no seek for each row.
 """
 
 import functools
@@ -195,7 +195,7 @@ class _ByCoordinates(ExternalOp):
         return Value([-(-table.shape[0] // batch) + 2], _INT64)
 
     def survey(self, batch: int, task: int, coordinates: Sequence[Source], sinks: Sequence[Sink]) -> None:
-        """Count the rows in each bucket, and note whether they come so nearly in order that none is needed."""
+        """Count the rows in each bucket, and note whether they are too nearly in order to need any."""
         counts, visits = np.zeros(sinks[0].shape[0] - 2, np.int64), 0
         firsts = range(0, coordinates[0].shape[0], batch)
         for first in firsts:

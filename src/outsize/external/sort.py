@@ -41,7 +41,7 @@ def external_sort(node: Node, context: RewriteContext) -> Proposal:
 
 @functools.cache
 def _zero_below(dtype: DType) -> float:
-    """Return the magnitude below which `lax.sort` takes a key for zero. On a CPU it does so with subnormals."""
+    """Return the magnitude below which `lax.sort` takes a key for zero, as a CPU does subnormals."""
     if not jnp.issubdtype(dtype, jnp.inexact) or jnp.finfo(dtype).tiny > np.finfo(np.float32).tiny:
         return 0.0  # XLA compares narrower floats in float32, where they are all normal
     tiny = float(jnp.finfo(dtype).tiny)

@@ -11,8 +11,8 @@ REDUCTIONS_DROP_NAN = jax.__version_info__ < (0, 12)
 
 # Primitives that only call a jaxpr.
 CALLS = frozenset({
-    "call", "closed_call", "composite", "custom_jvp_call", "custom_vjp_call", "custom_vmap_call", "eval_jaxpr",
-    "jit", "remat2",
+    "call", "closed_call", "composite", "custom_jvp_call", "custom_vjp_call", "custom_vmap_call",
+    "eval_jaxpr", "jit", "remat2",
 })  # fmt: skip
 
 

@@ -120,8 +120,10 @@ class Graph:
             return names.get(value) or str(value if value.literal is None else value.literal)
 
         lines = [
-            f"%{node.id}: {' '.join(map(repr, node.outputs))} = {node.name}({', '.join(map(name, node.inputs))})"
-            + f"  # {node.policy.value}" * bool(node.policy.value)
+            f"%{node.id}: {' '.join(map(repr, node.outputs))} = "
+            f"{node.name}({', '.join(map(name, node.inputs))})"
+            + f"  # {node.policy.value}"
+            * bool(node.policy.value)
             for node in self.nodes
         ]
         return "\n".join([*lines, f"return {', '.join(map(name, self.outputs))}"])

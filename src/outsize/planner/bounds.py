@@ -1,7 +1,7 @@
 """Bounds inference: the box of each value that a kernel needs, worked out backwards from its results.
 
-For a tile ``[o, o + t)`` of ``x[2:] - x[:-2]``, the two slices ask for ``[o + 2, o + t + 2)`` and ``[o, o + t)``
-of ``x``. Those mostly overlap, so they are read as one box.
+For a tile ``[o, o + t)`` of ``x[2:] - x[:-2]``, the two slices ask for ``[o + 2, o + t + 2)`` and ``[o, o +
+t)`` of ``x``. Those mostly overlap, so they are read as one box.
 """
 
 import heapq
@@ -99,7 +99,7 @@ class BoundsInference:
     small: int
 
     def infer(self, targets: Mapping[Node, Domain], members: Collection[Node] = ()) -> KernelBody:
-        """Return the body that computes each target over its domain, and ``members`` wherever it needs them."""
+        """Return the body that computes each target over its domain, and ``members`` where it needs them."""
         domains: dict[Node, list[Domain]] = {node: [domain] for node, domain in targets.items()}
         waiting = [(-node.id, node) for node in domains]
         heapq.heapify(waiting)

@@ -1,4 +1,4 @@
-"""Comparing plans across budgets, so that more memory never costs more and a refusal names a budget that does."""
+"""Comparing plans across budgets, so that more memory never costs more, and a refusal names enough."""
 
 import logging
 import math
@@ -19,7 +19,8 @@ from outsize.tiling.rules import Kind, tiling_of
 logger = logging.getLogger("outsize")
 _SMALLEST_BUDGET = 1024
 _MOST_MISSES = 6  # smaller budgets in a row that are no better
-# The effort to spend on smaller budgets, which takes about a second. It is counted, so that plans do not vary.
+# The effort to spend on smaller budgets, which takes about a second. It is counted, so that plans do not
+# vary.
 _MOST_EFFORT = 12_000
 
 
@@ -46,8 +47,8 @@ def _moved(made: Plan) -> int:
 def _no_worse_than_smaller(graph: Graph, problem: Problem, made: Plan, counts: Counter[str]) -> Plan:
     """Return ``made``, or the plan for a smaller budget if that moves fewer bytes.
 
-    Each stage decides by thresholds and by estimated time, so more room can lead to a worse choice. All budgets
-    look at the same ladder of smaller ones, two to each doubling, and so find the same better plans.
+    Each stage decides by thresholds and by estimated time, so more room can lead to a worse choice. All
+    budgets look at the same ladder of smaller ones, two to each doubling, and so find the same better plans.
     """
     if _is_tight(made):
         return made
@@ -79,7 +80,7 @@ def _is_better(trial: Plan, best: Plan) -> bool:
 
 
 def _is_tight(made: Plan) -> bool:
-    """Return True if a plan uses no scratch space, and each pass needs all that it reads, and reads it once."""
+    """Return True if a plan uses no scratch space, and each pass reads only what it needs, once."""
     for step in made.all_steps():
         if isinstance(step, Pass) and step.bytes_read:
             once = sum(value.nbytes for value in step.inputs)
@@ -89,7 +90,7 @@ def _is_tight(made: Plan) -> bool:
 
 
 def _skips_elements(op: TileOp, step: Pass) -> bool:
-    """Return True if an operation picks only some elements of a box that is a large part of what a pass loads."""
+    """Return True if an operation picks only some elements of a box that is much of what a pass loads."""
     if op.node.name not in ("slice", "dynamic_slice", "gather"):
         return False
     loaded, used = (
@@ -100,7 +101,7 @@ def _skips_elements(op: TileOp, step: Pass) -> bool:
 
 
 def _enough(error: TooLarge, graph: Graph, problem_for: Callable[[int], Problem], budget: int) -> str:
-    """Look for a budget that would do. Every choice depends on it, so only planning again can vouch for one."""
+    """Look for a budget that would do. Every choice depends on it, so only planning can vouch for one."""
     for _ in range(16):
         budget = _rounded_up(max(error.needed * 1.06, budget * 1.3))
         try:
@@ -135,9 +136,9 @@ def _refusal(error: TooLarge, graph: Graph, problem: Problem, advice: str) -> Ou
     if error.chunked:
         value, chunks = error.chunked[0], error.chunked[1].chunks or ()
         return BudgetError(
-            f"The budget of {budget} is too small for the chunks of the file that holds {value}: each has the "
-            f"shape {chunks} ({format_bytes(math.prod(chunks) * value.dtype.itemsize)}), and is decoded or "
-            f"encoded whole. Store the array in smaller chunks, or raise the budget. {advice}"
+            f"The budget of {budget} is too small for the chunks of the file that holds {value}: each has "
+            f"the shape {chunks} ({format_bytes(math.prod(chunks) * value.dtype.itemsize)}), and is decoded "
+            f"or encoded whole. Store the array in smaller chunks, or raise the budget. {advice}"
         )
     largest = max((*node.inputs, *node.outputs), key=lambda value: value.nbytes)
     what = (

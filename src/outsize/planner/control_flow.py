@@ -84,8 +84,8 @@ def _loop(node: Node, operands: Sequence[Location], outer: Problem, planner: Pla
         waiting += [(value, prelude.locations[value]) for value in prelude.graph.outputs]
     held = {medium: sum(value.nbytes for value, at in waiting if at.medium is medium) for medium in Medium}
     return HostLoop(
-        nodes=[node], inputs=node.inputs, outputs=node.outputs, body=body, condition=condition, patched=patched,
-        memory=held[Medium.MEMORY] + max(plan.peak_memory for plan, _ in runs),
+        nodes=[node], inputs=node.inputs, outputs=node.outputs, body=body, condition=condition,
+        patched=patched, memory=held[Medium.MEMORY] + max(plan.peak_memory for plan, _ in runs),
         scratch_bytes=held[Medium.DISK] + max(plan.scratch_bytes for plan, _ in runs),
         **figures,
     )  # fmt: skip

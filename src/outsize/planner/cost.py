@@ -264,7 +264,8 @@ class CostModel:
         held = self.panels(tile) if self.shares_panels(tile) else 0.0
         each += self.queues_ahead(tile) * self.states(tile) - held
         for loops, state in self.accumulators.items():
-            # Accumulators stay open along the loops inside a reduced one, each with a level of its tree pending.
+            # Accumulators stay open along the loops inside a reduced one, each with a level of its tree
+            # pending.
             open_totals = math.prod(
                 n for loop, n in enumerate(counts) if loop > min(loops) and loop not in loops
             )

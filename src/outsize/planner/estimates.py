@@ -42,7 +42,7 @@ class Estimator:
         self._reads: dict[tuple[Node, Domain], list[Access]] = {}
 
     def assuming(self, node: Node, on_disk: Collection[Value]) -> "Estimator":
-        """Return an estimator for which some values are plain files, and the results of ``node`` are wanted."""
+        """Return an estimator for which some values are plain files, and ``node``'s results are wanted."""
         fixed = (
             self.fixed
             | {value: self.locate(value) for value in node.outputs}

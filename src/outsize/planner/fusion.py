@@ -104,7 +104,7 @@ class Fusion:
         return not obstacle
 
     def _add(self, node: Node, domain: Domain, depth: int) -> str | None:
-        """Make a node a member, after the pending nodes that it needs. If it cannot be one, return the reason."""
+        """Make a node a member, after the pending nodes that it needs. If it cannot be one, say why."""
         tiling = tiling_of(node)
         reverse = bool(tiling.carry and tiling.carry.reverse)
         pairs = [(span, factor) for span, factor in zip(domain, tiling.factors) if span.loop is not None]

@@ -14,7 +14,7 @@ class Medium(enum.Enum):
 
 
 class Location(NamedTuple):
-    """Where an array is and how it is laid out. A Zarr array is ``Location(Medium.DISK, chunks=(100, 100))``."""
+    """Where an array is, and its layout. A Zarr array is ``Location(Medium.DISK, chunks=(100, 100))``."""
 
     medium: Medium
     order: tuple[int, ...] | None = None  # from the slowest axis to the fastest; None is C order

@@ -118,7 +118,7 @@ def find_materialized(graph: Graph, machine: Machine, forced: Mapping[Node, Poli
 
 
 def must_materialize(node: Node) -> bool:
-    """Return True if one tile of the result needs far more than one of input, as in a long sum, a scan or a sort."""
+    """Return True if a tile of the result needs far more than one of input, as in a long sum or a sort."""
     tiling = tiling_of(node)
     summed = math.prod(factor.size for factor in tiling.factors if factor.kind is Kind.REDUCED)
     return (

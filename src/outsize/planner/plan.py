@@ -145,7 +145,8 @@ class HostLoop(Step):
 
     body: LoopBody
     condition: LoopBody | None  # None for a scan
-    # For a carry that is updated in place, the body gives the new part instead, and appends that part's start.
+    # For a carry that is updated in place, the body gives the new part instead, and appends that part's
+    # start.
     patched: list[int]
 
     @property
@@ -185,8 +186,8 @@ class Branch(Step):
 class Plan:
     """What a call will do. Print it for a table of its passes.
 
-    ``bytes_read``, ``bytes_written`` and ``kernel_calls`` count every iteration of a scan, one of a while loop,
-    and the most expensive branch of a conditional. The bytes are those of files, scratch included.
+    ``bytes_read``, ``bytes_written`` and ``kernel_calls`` count every iteration of a scan, one of a while
+    loop, and the most expensive branch of a conditional. The bytes are those of files, scratch included.
     ``scratch_bytes`` is the most that intermediates hold on disk at once.
     """
 
@@ -248,7 +249,7 @@ class Plan:
         return self.fits and all(location.medium is Medium.MEMORY for location in self.locations.values())
 
     def numbered(self, prefix: str = "") -> Iterator[tuple[str, Step, "Plan"]]:
-        """Yield the passes with their numbers and their plans. Those inside pass 3 are 3a.1, 3a.2 and so on."""
+        """Yield the passes with their numbers and their plans. Those inside pass 3 are 3a.1, 3a.2..."""
         for number, step in enumerate(self.passes, 1):
             yield f"{prefix}{number}", step, self
             for letter, plan in zip("abcdefghijklmnopqrstuvwxyz", step.subplans):
@@ -274,8 +275,8 @@ class Plan:
         ]
         if self.workers:
             lines.append(
-                f"{_counted(self.tasks, 'task', 'tasks')} on {_counted(self.workers, 'worker', 'workers')}, with "
-                f"{format_bytes(self.budget)} for each of {_counted(self.threads, 'thread', 'threads')}"
+                f"{_counted(self.tasks, 'task', 'tasks')} on {_counted(self.workers, 'worker', 'workers')}, "
+                f"with {format_bytes(self.budget)} for each of {_counted(self.threads, 'thread', 'threads')}"
             )
         header = ["pass", "how", "read", "written", "memory", "gives", "source"]
         return "\n".join([*lines, format_table([header, *rows], right=(2, 3, 4))])

@@ -44,7 +44,7 @@ def _interiors(graph: Graph) -> dict[Node, str]:
 
 
 def recompute_spills(plan: Plan) -> Graph | None:
-    """Return a graph that recomputes what a plan writes to disk inside regions, or None if it writes nothing."""
+    """Return a graph that recomputes what a plan spills inside regions, or None if it spills nothing."""
     inside, spilled = _interiors(plan.graph), []
     leaving = {boundary.inputs[0] for boundary in _exits(plan.graph)}
     for step in plan.steps:

@@ -2,8 +2,9 @@
 
 XLA fuses a product with a sum in one kernel and not in another, and sums a product of matrices in an order
 that depends on the tile. So a value that is recomputed may differ in its last bit. Mostly that is only
-rounding. But if one kernel takes ``floor(c)`` as an index and another ``c - floor(c)`` as a weight, the result
-is wrong altogether. Such a value is *pinned*: it is computed once, and stored if another pass needs it.
+rounding. But if one kernel takes ``floor(c)`` as an index and another ``c - floor(c)`` as a weight, the
+result is wrong altogether. Such a value is *pinned*: it is computed once, and stored if another pass needs
+it.
 """
 
 import functools
@@ -52,7 +53,8 @@ def pin_rounding(schedule: Schedule) -> Graph | None:
         is_split = decides[node] > 1 or (shows[node] > 1 and not direct.isdisjoint(node.outputs))
         if not (is_split and covered.isdisjoint(node.outputs) and is_unsteady(node, graph)):
             continue
-        # A fused region was asked to store nothing. It is overruled only where a maximum would equal no element.
+        # A fused region was asked to store nothing. It is overruled only where a maximum would equal no
+        # element.
         is_in_region = node.policy is Policy.RECOMPUTE
         pinned = node if is_in_region else _smallest_pin(node, graph)
         if pinned.policy is Policy.RECOMPUTE and is_selected.isdisjoint(node.outputs):

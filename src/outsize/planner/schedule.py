@@ -148,7 +148,7 @@ class _Scheduler:
         return max(min((option.tiles.seconds for option in options if option), default=fair) - fair, 0)
 
     def _best(self, seed: Node, room: int) -> tuple[Candidate | None, float]:
-        """Return the pass that saves most over running its members one by one, and the seed's seconds alone."""
+        """Return the pass that saves most over running its members apart, and the seed's seconds alone."""
         best, most_saved, fastest = None, -math.inf, math.inf
         refused: dict[Node, str] = {}
         for count in range(1, MOST_LOOPS + 1):

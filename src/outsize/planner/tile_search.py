@@ -112,7 +112,8 @@ class TileSearch:
         # What every block touches anew must not outweigh the block.
         room = max(self.machine.cache // _ARRAYS_IN_CACHE, 2 * max(model.largest.terms(sized(0))))
         steps_per_byte = tile[loop] / max(*model.largest.terms(tile), 1)
-        # With long rows, merging the partial results of a block of only a few costs more than the cache saves.
+        # With long rows, merging the partial results of a block of only a few costs more than the cache
+        # saves.
         for_merging = min(16 * model.states(tile) * steps_per_byte, 64)
         size = int(max(room * steps_per_byte, for_merging, self.least[loop], 8 * self.halo[loop], 1))
         step = self.alignments[loop]

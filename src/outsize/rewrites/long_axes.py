@@ -1,7 +1,7 @@
 """Indices into an axis that is too long for 32 bits.
 
-With x64 off, JAX computes every index in 32 bits, and lets it wrap. So an index is used only if it cannot have
-wrapped, and is then widened. Any other is refused.
+With x64 off, JAX computes every index in 32 bits, and lets it wrap. So an index is used only if it cannot
+have wrapped, and is then widened. Any other is refused.
 """
 
 import math
@@ -33,7 +33,7 @@ def narrow_indices(node: Node) -> dict[int, int]:
 
 
 def _before_normalising(index: Value) -> Value | None:
-    """Return ``i``, if the index is JAX's ``where(i < 0, i + length, i)``, in which the length has wrapped."""
+    """Return ``i``, if the index is JAX's ``where(i < 0, i + length, i)``, whose length has wrapped."""
     node = index.node
     if not (node and node.name == "select_n" and len(node.inputs) == 3):
         return None

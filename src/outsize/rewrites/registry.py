@@ -37,7 +37,7 @@ class RewriteContext:
 
 
 class Declined(NamedTuple):
-    """The answer of a rewrite whose pattern matches, but which should not be used. The log gives its reason."""
+    """The answer of a rewrite that matches, but should not be used. The log gives its reason."""
 
     reason: str
 

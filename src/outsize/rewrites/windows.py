@@ -47,7 +47,7 @@ def _shifted(x: Array, starts: dict[int, Array], shape: tuple[int, ...]) -> Arra
 
 
 def stays_in_tiles(array: Value, part: Value, context: RewriteContext) -> bool:
-    """Return True if every tile can hold the axes along which a window moves, as for a column of short rows."""
+    """Return True if every tile can hold the axes along which a window moves, as with short rows."""
     first = next((axis for axis in range(array.ndim) if part.shape[axis] < array.shape[axis]), 0)
     return math.prod(array.shape[first:]) * array.dtype.itemsize <= context.machine.untiled
 

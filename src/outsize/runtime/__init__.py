@@ -3,7 +3,8 @@
 The `executor` walks the steps, and keeps where it is as plain `state`. It is composed with two things:
 
 - a `backend`, which runs the tiles of a pass and the tasks of a stage: on threads, or on `dask` workers;
-- a checkpointer, which is told whenever that state is whole: by default it does nothing, and `checkpoint` saves it.
+- a checkpointer, which is told whenever that state is whole: the default does nothing, and `checkpoint`
+  saves it.
 
 So ``oz.jit(f, cluster=client, resume=folder)`` comes to this, where each part knows nothing of the other:
 

@@ -38,7 +38,7 @@ class Backend(Protocol):
         scratch: ScratchFiles,
         folder: Path | None,
     ) -> None:
-        """Prepare to run a plan, whose intermediates go to ``folder`` if there is one. Raise if it cannot run."""
+        """Prepare to run a plan, whose intermediates go to ``folder`` if given. Raise if it cannot run."""
 
     def medium(self, value: Value, planned: Medium) -> Medium:
         """Return where a step must put one of its results."""

@@ -59,7 +59,7 @@ class Executor:
                 monitor.close()
 
     def _unshared(self, results: list[Stored | None], inputs: Sequence[Stored]) -> list[Stored | None]:
-        """Copy the results that are not arrays of their own: a loop may hand back its operand, or one array twice."""
+        """Copy the results that are not arrays of their own: a loop may return an operand, or one twice."""
         seen = {id(array) for array in inputs}
         for i, (result, value) in enumerate(zip(results, self.plan.graph.outputs)):
             is_on_disk = self.plan.locations[value].medium is Medium.DISK
@@ -240,7 +240,7 @@ class Executor:
     def _patch(
         self, step: HostLoop, old: list[Stored], results: list[Stored], owned: dict[int, Sink]
     ) -> None:
-        """Write the new parts among a body's results into their carries. ``owned`` has those that nothing shares."""
+        """Write the new parts among a body's results into their carries. Nothing shares the ``owned``."""
         starts, held = iter(results[len(step.outputs) :]), {id(result) for result in results}
         for j in step.patched:
             value, part = step.outputs[j], results[j]

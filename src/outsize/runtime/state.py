@@ -84,7 +84,7 @@ class Checkpointer(contextlib.ExitStack):
         return machine
 
     def claim(self, graph: Graph, inputs: Sequence[Stored], is_on_cluster: bool) -> None:
-        """Take the saved state for this call, until the ``with`` block ends. Raise if it is another call's."""
+        """Take the saved state for this call, until the ``with`` block ends. Raise if it is another's."""
 
     def has_published(self, path: Path, positions: Sequence[int]) -> bool:
         """Return True if the saved run wrote these results to ``path`` itself before it was killed."""

@@ -45,7 +45,7 @@ def installed() -> int:
 
 
 def _limits() -> Iterator[tuple[int, int]]:
-    """Yield each control group's limit on memory, and what it uses besides the page cache, which gives way."""
+    """Yield each control group's memory limit, and what it uses besides the page cache, which gives way."""
     for folder in _control_groups("memory"):
         limit = _words(folder / "memory.max") or _words(folder / "memory.limit_in_bytes")
         if limit and limit[0].isdigit():

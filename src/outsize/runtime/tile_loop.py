@@ -44,7 +44,7 @@ class TileLoop:
         self._setting = jax.config.jax_default_device
 
     def run(self, stop: int, threads: int, on_tile: Callable[[], None]) -> None:
-        """Run the tiles before ``stop``. ``on_tile`` hears of each, in order, once it is written and combined."""
+        """Run the tiles before ``stop``. ``on_tile`` hears of each in order, once written and combined."""
         device, numbers = (
             devices.current() if self.kernels.runs_on_device else None,
             range(self.state.tile, stop),

@@ -25,14 +25,15 @@ class Span(NamedTuple):
     """The range of indices that a tile needs along one axis, as an affine function of one loop.
 
     With its loop at offset ``o`` and a tile of size ``t``, it starts at ``scale * o + shift`` and has the
-    size ``scale * t + extra``. A negative scale runs backwards. With no loop it is ``[shift, shift + extra)``.
+    size ``scale * t + extra``. A negative scale runs backwards. With no loop it is ``[shift, shift +
+    extra)``.
 
         y = x               Span(shift=0, extra=0,  loop=0, scale=1)
         y = x[2:] - x[:-2]  Span(shift=0, extra=2,  loop=0, scale=1)   # a halo of 2
         y = x[::2]          Span(shift=0, extra=-1, loop=0, scale=2)
 
-    Both ``o`` and ``t`` are multiples of the scale's denominator. Each of ``terms`` moves the span further, by
-    a multiple of a scalar that is known only at run time.
+    Both ``o`` and ``t`` are multiples of the scale's denominator. Each of ``terms`` moves the span further,
+    by a multiple of a scalar that is known only at run time.
 
     A span may reach outside its array. The elements there are arbitrary, and whoever asks masks them.
     """

@@ -39,8 +39,9 @@ class FolderCheckpointer(Checkpointer):
         if saved and is_budget_named and machine.budget < saved["budget"]:
             raise BudgetError(
                 f"The saved run was planned for a budget of {saved['budget']} bytes "
-                f"({format_bytes(saved['budget'])}), and keeps its plan. Give at least that, as device_budget "
-                f"too if there is a device, or another resume folder to start again within {format_bytes(machine.budget)}."
+                f"({format_bytes(saved['budget'])}), and keeps its plan. Give at least that, as "
+                "device_budget too if there is a device, or another resume folder to start again within "
+                f"{format_bytes(machine.budget)}."
             )
         machine = replace(machine, **{name: saved[name] for name in _PLANNED_FOR}) if saved else machine
         self._header |= {name: getattr(machine, name) for name in _PLANNED_FOR}
@@ -84,7 +85,7 @@ class FolderCheckpointer(Checkpointer):
     def begin(
         self, plan: Plan, inputs: Sequence[Stored], sinks: Mapping[int, Sink], scratch: ScratchFiles
     ) -> Mapping[int, Sink]:
-        """Return files in the folder, where results wait: an unpublished output does not outlast its process."""
+        """Return files in the folder, where results wait: an unpublished output dies with its process."""
         directory, outputs, saved = self._directory, plan.graph.outputs, self._directory.saved
         self._header["plan"] = fingerprints.of_plan(plan)
         if saved and saved["plan"] != self._header["plan"]:

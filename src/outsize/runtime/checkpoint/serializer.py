@@ -43,7 +43,7 @@ class Serializer:
         _attach(self._views, source, (view, list(operands), str(host_dtype(dtype))))
 
     def encode(self, value: Any, files: list[DurableArray]) -> Any:
-        """Return JSON for a tree of states, containers and arrays. Add the files that it needs to ``files``."""
+        """Return JSON for a tree of states, containers and arrays. Add the files it needs to ``files``."""
         if value is None or isinstance(value, int | float | str):
             return value
         if isinstance(value, Stored | Sink):

@@ -50,7 +50,7 @@ class _Sent(NamedTuple):
 
 
 class DaskBackend:
-    """Runs one call. The workers hold the state of a pass or a stage, so there is no save point inside one."""
+    """Runs one call. The workers hold the state of a pass or a stage, so neither has save points inside."""
 
     def __init__(self, workers: Workers, shows_progress: bool) -> None:
         self._shows_progress = shows_progress

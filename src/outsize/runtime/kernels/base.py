@@ -26,8 +26,8 @@ class Kernel(abc.ABC):
     ) -> tuple[Sequence[Tile], list[State], list[State]]:
         """Return an array for each of the nest's stores, a state for each accumulator, and the new carries.
 
-        ``positions`` has the loops' offsets and then the scalars that move boxes. ``tiles`` follow the reads of
-        the nest's body, and must not be changed. The first tile of a carried loop gets no ``carries``.
+        ``positions`` has the loops' offsets and then the scalars that move boxes. ``tiles`` follow the reads
+        of the nest's body, and must not be changed. The first tile of a carried loop gets no ``carries``.
         """
 
 
