@@ -13,6 +13,7 @@ PAGE = Path(__file__).parents[1] / "docs" / "primitives.md"
 SURVEYED_JAX = (0, 12, 2)  # the newest release whose primitives are all on the page
 DRIVEN = {
     "Inlined.": CALLS,
+    "Reads and writes of a function's own `jax.new_ref` become slices and updates.": ["get", "swap"],
     "Driven from Python if its operands are large, with each body planned once.": ["cond", "while"],
 }
 WHOLE = {
@@ -20,7 +21,7 @@ WHOLE = {
     "ragged_all_to_all shard_map",
     "Callbacks and foreign code": "debug_callback debug_print ffi_call io_callback pure_callback",
     "Random numbers that are no function of position": "random_poisson rng_bit_generator rng_uniform",
-    "Mutable arrays and tokens": "after_all create_token dce_sink empty2 get swap",
+    "Tokens": "after_all create_token dce_sink empty2",
     "Others": "cholesky_update custom_lin ragged_dot_general select_and_scatter",
 }
 INTRODUCTION = """# Primitives

@@ -1,53 +1,87 @@
-"""The hard budget, measured by the kernel in a process of its own."""
+"""Resident memory, as the operating system sees it, beside the plan's forecast and the budget."""
 
+import json
+import os
+import platform
+import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import jax
-import numpy as np
 import pytest
 
-BUDGET = 32 * 2**20
-COMPILER = (256 if jax.__version_info__ < (0, 12) else 192) * 2**20
-SCRIPT = """
-import sys
-import jax, jax.numpy as jnp, outsize as oz
-from outsize.engine.peak import PeakMemory
+from tests.engine.measured import BUDGET, CHUNKED, PROGRAMS, write_files
 
-f = oz.jit(eval(sys.argv[2]), budget=int(sys.argv[3]))
-jnp.ones(3).block_until_ready()
-for _ in range(2):
-    with PeakMemory() as peak:
-        f(oz.open(sys.argv[1]))
-    print(peak.growth)
-"""
+MIB = 2**20
+COMPILER = (256 if jax.__version_info__ < (0, 12) else 192) * MIB
+STAGING = 2 * MIB  # threads' stacks, and Python's own objects
+# glibc moves its thresholds as a program runs. These are the two ends of their range.
+RETURNING = {"MALLOC_MMAP_THRESHOLD_": str(2**16)}
+HOARDING = {"MALLOC_MMAP_THRESHOLD_": str(32 * MIB), "MALLOC_TRIM_THRESHOLD_": str(64 * MIB)}
+QUICK = ["fft", "eigh", "sort of rows", "small scatter", "scan", "x.zarr"]  # one of each family
+
+pytestmark = [
+    pytest.mark.cpu_only("CUDA's libraries load on first use"),
+    pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="they set up glibc's allocator"),
+]
 
 
 @pytest.fixture(scope="module")
-def path(tmp_path_factory):
-    path = tmp_path_factory.mktemp("large") / "x.npy"
-    x = np.lib.format.open_memmap(path, "w+", np.float32, (8, 100_000, 128))  # 391 MiB
-    x[:] = np.random.default_rng(0).standard_normal(x.shape[1:], np.float32)
-    del x
-    yield path
-    path.unlink()
+def measure(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("large")
+    write_files(folder)
+
+    def run(names, allocator, sabotage=""):
+        command = [sys.executable, "-m", "tests.engine.measured", str(folder), sabotage, *names]
+        options = {"env": os.environ | allocator, "cwd": Path(__file__).parents[2]}
+        done = subprocess.run(command, capture_output=True, text=True, **options)
+        assert done.returncode == 0, done.stderr
+        return json.loads(done.stdout)
+
+    yield run
+    shutil.rmtree(folder)
+
+
+def beyond_forecast(measured):
+    return {name: m for name, m in measured.items() if m["later"] > m["forecast"] + STAGING}
+
+
+def beyond_budget(measured):
+    # The heap is trimmed between tiles, so it may hold a little more for a moment.
+    return {n: m for n, m in measured.items() if m["first"] > BUDGET + COMPILER or m["later"] > 1.4 * BUDGET}
 
 
 @pytest.mark.parametrize(
-    "program",
+    "names",
     [
-        "lambda x: jax.grad(lambda w: jnp.tanh(x @ w).sum())(jnp.ones((128, 16)))",
-        "lambda x: ((x - x.mean((0, 1))) / x.std((0, 1))).T",
-        "lambda x: jnp.argsort(x[0].ravel())",
-        "lambda x: jax.grad(lambda k: jnp.sin(jax.lax.conv(x[:2].reshape(-1, 4, 25, 32), k, (1, 1), 'SAME'))"
-        ".sum())(jnp.ones((4, 4, 3, 3)))",
+        QUICK,
+        pytest.param([name for name in (*PROGRAMS, *CHUNKED) if name not in QUICK], marks=pytest.mark.slow),
+    ],
+    ids=["each family", "the rest"],
+)
+def test_a_run_holds_no_more_than_its_plan_says(measure, names):
+    measured = measure(names, RETURNING)
+    assert beyond_forecast(measured) == {}
+    assert all(m["later"] > m["forecast"] / 4 for m in measured.values()), measured  # they did use memory
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "large scatter",
+        *(pytest.param(name, marks=pytest.mark.slow) for name in ("gradient", "transpose", "external sort")),
     ],
 )
-@pytest.mark.cpu_only("CUDA's libraries load on first use")
-def test_resident_memory_stays_within_the_budget(path, program):
-    command = [sys.executable, "-c", SCRIPT, str(path), program, str(BUDGET)]
-    first, second = map(
-        int, subprocess.run(command, capture_output=True, text=True, check=True).stdout.split()
-    )
-    assert first <= BUDGET + COMPILER
-    assert second <= BUDGET * 1.5  # nothing is compiled now, but the allocator holds a little back
+def test_what_the_allocator_keeps_stays_within_the_budget(measure, name):
+    assert beyond_budget(measure([name], HOARDING)) == {}
+
+
+@pytest.mark.slow
+def test_ignoring_workspaces_would_be_noticed(measure):
+    assert set(beyond_forecast(measure(["fft", "eigh"], RETURNING, "ignore_workspaces"))) == {"fft", "eigh"}
+
+
+@pytest.mark.slow
+def test_never_trimming_would_be_noticed(measure):
+    assert beyond_budget(measure(["large scatter"], HOARDING, "never_trim"))

@@ -168,6 +168,13 @@ def test_sorting_and_selection_keep_ties_in_order(f):
     check(f, awkward(12_011), budget=32768, tolerance=0)
 
 
+@pytest.mark.parametrize("dtype", [np.float32, np.float16, jnp.bfloat16])
+@pytest.mark.parametrize("f", [jnp.argsort, lambda x: lax.top_k(x, 5000)[1]], ids=["sort", "top_k"])
+def test_subnormal_keys_have_the_order_that_jax_gives_them(f, dtype):
+    keys = (normal(12_011) * float(jnp.finfo(dtype).tiny)).astype(dtype)
+    check(f, keys, budget=32768, tolerance=0)
+
+
 @pytest.mark.parametrize("mode", ["clip", "drop"])
 @pytest.mark.parametrize("how", ["set", "add", "subtract", "multiply", "min", "max"])
 def test_large_by_large_scatter_and_gather(how, mode):

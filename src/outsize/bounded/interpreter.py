@@ -15,11 +15,11 @@ from jax.extend.core import JaxprEqn, Var, jaxprs_in_params
 
 from outsize.bounded import symbols
 from outsize.bounded.checks import Complaint, Fault, SizeError
-from outsize.bounded.layout import Layout, Padded
+from outsize.bounded.layout import Padded, SlotLayout
 from outsize.bounded.numbering import Numbering
 from outsize.bounded.primitives import is_dynamic, own_dims
 from outsize.bounded.symbols import Dim, symbols_in
-from outsize.bounded.tracing import Sizes
+from outsize.bounded.tracing import SymbolicSizes
 from outsize.errors import UnsupportedError
 from outsize.ir import compat
 from outsize.ir.interpreter import Interpreter, bind, source_line
@@ -53,7 +53,7 @@ class PerStep:
 class Padding(Interpreter):
     """Rules take every operand as a `Padded`, and see only equations that involve a dynamic size."""
 
-    def __init__(self, sizes: Sizes) -> None:
+    def __init__(self, sizes: SymbolicSizes) -> None:
         self.sizes = sizes
         self.fault = Fault()
         self.complaints: list[Complaint] = []
@@ -61,9 +61,11 @@ class Padding(Interpreter):
         self.consumers: dict[Var, list[JaxprEqn]] = {}
         self.bounds: dict[str, int] = {}
         # By printed dimension, the layout for a new array of that size: that of the first one.
-        self.homes: dict[str, Layout] = {}
+        self.homes: dict[str, SlotLayout] = {}
         self.definitions: dict[str, tuple[Any, JaxprEqn]] = {}  # The selector and equation of each symbol.
-        self.per_step: dict[str, tuple[Layout, Layout]] = {}  # A scan's steps, and a size's stacked layouts.
+        self.per_step: dict[
+            str, tuple[SlotLayout, SlotLayout]
+        ] = {}  # A scan's steps, and a size's stacked layouts.
         self.numbering = Numbering()
         # The dimensions behind each product that may be negative for an empty selection: see `count`.
         self._factors: dict[Dim, tuple[Dim, ...]] = {}
@@ -185,19 +187,19 @@ class Padding(Interpreter):
         """Limits below and above the value of ``dim``."""
         return symbols.extent(dim, {name: self.bounds[str(self._home(name).dim)] for name in symbols_in(dim)})
 
-    def packed(self, dim: Dim) -> Layout:
+    def packed(self, dim: Dim) -> SlotLayout:
         """The packed layout for a dimension."""
         if not is_symbolic_dim(dim):
-            return Layout.static(dim)
+            return SlotLayout.static(dim)
         least, most = self.extent(dim)
         count = self.count(dim)
-        return Layout.packed(dim, max(most, 0), jnp.maximum(count, 0) if least < 0 else count)
+        return SlotLayout.packed(dim, max(most, 0), jnp.maximum(count, 0) if least < 0 else count)
 
-    def layouts(self, shape: Sequence[Dim]) -> tuple[Layout, ...]:
+    def layouts(self, shape: Sequence[Dim]) -> tuple[SlotLayout, ...]:
         """The layouts for a new array."""
         return tuple(self.homes.get(str(dim)) or self.packed(dim) for dim in shape)
 
-    def _home(self, name: str) -> Layout:
+    def _home(self, name: str) -> SlotLayout:
         if name not in self.homes:
             self._refuse_outside(name)
         return self.homes[name]

@@ -21,64 +21,66 @@ from jax.export import is_symbolic_dim
 
 from outsize.bounded.symbols import Dim
 
-Kind = Literal["static", "packed", "filtered", "joined", "merged", "reversed"]
+Arrangement = Literal["static", "packed", "filtered", "joined", "merged", "reversed"]
 
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True, eq=False)
-class Layout:
+class SlotLayout:
     """The valid slots of one axis. Layouts that are equal have the same ones."""
 
     dim: Dim = field(metadata={"static": True})
     slots: int = field(metadata={"static": True})
-    kind: Kind = field(metadata={"static": True})
-    parts: tuple["Layout", ...] = ()  # The layouts that this one was made from.
+    kind: Arrangement = field(metadata={"static": True})
+    parts: tuple["SlotLayout", ...] = ()  # The layouts that this one was made from.
     tally: Any = None  # The number of valid slots, unless static.
     mask: Any = None  # The valid slots, if filtered.
 
     @staticmethod
-    def static(size: int) -> "Layout":
+    def static(size: int) -> "SlotLayout":
         """Every slot is valid."""
-        return Layout(size, size, "static")
+        return SlotLayout(size, size, "static")
 
     @staticmethod
-    def packed(dim: Dim, slots: int, count: Any) -> "Layout":
+    def packed(dim: Dim, slots: int, count: Any) -> "SlotLayout":
         """The first ``count`` slots are valid."""
-        return Layout(dim, slots, "packed", tally=count) if is_symbolic_dim(dim) else Layout.static(dim)
+        return (
+            SlotLayout(dim, slots, "packed", tally=count) if is_symbolic_dim(dim) else SlotLayout.static(dim)
+        )
 
     @staticmethod
-    def joined(parts: Sequence["Layout"]) -> "Layout":
+    def joined(parts: Sequence["SlotLayout"]) -> "SlotLayout":
         """One axis after another, as in a concatenation."""
-        return Layout._combined("joined", sum, parts)
+        return SlotLayout._combined("joined", sum, parts)
 
     @staticmethod
-    def merged(parts: Sequence["Layout"]) -> "Layout":
+    def merged(parts: Sequence["SlotLayout"]) -> "SlotLayout":
         """Several axes flattened into one."""
-        return Layout._combined("merged", math.prod, parts)
+        return SlotLayout._combined("merged", math.prod, parts)
 
     @staticmethod
-    def _combined(kind: Kind, total: Any, parts: Sequence["Layout"]) -> "Layout":
+    def _combined(kind: Arrangement, total: Any, parts: Sequence["SlotLayout"]) -> "SlotLayout":
         if len(parts) == 1:
             return parts[0]
         dim, slots = total([part.dim for part in parts]), total([part.slots for part in parts])
         if not any(part.is_dynamic for part in parts):
-            return Layout.static(slots)
-        return Layout(dim, slots, kind, tuple(parts), total([part.count for part in parts]))
+            return SlotLayout.static(slots)
+        return SlotLayout(dim, slots, kind, tuple(parts), total([part.count for part in parts]))
 
-    def filtered(self, dim: Dim, keep: Any) -> "Layout":
+    def filtered(self, dim: Dim, keep: Any) -> "SlotLayout":
         """The valid slots where ``keep`` is true."""
         mask = keep & self.valid() if self.is_dynamic else keep
-        return Layout(dim, self.slots, "filtered", (self,), jnp.sum(mask, dtype=int), mask)
+        return SlotLayout(dim, self.slots, "filtered", (self,), jnp.sum(mask, dtype=int), mask)
 
-    def reversed(self) -> "Layout":
+    def reversed(self) -> "SlotLayout":
         """The layout of the padded axis read backwards."""
         if self.kind == "reversed":
             return self.parts[0]
-        return Layout(self.dim, self.slots, "reversed", (self,), self.tally) if self.is_dynamic else self
+        return SlotLayout(self.dim, self.slots, "reversed", (self,), self.tally) if self.is_dynamic else self
 
-    def compacted(self) -> "Layout":
+    def compacted(self) -> "SlotLayout":
         """The same entries, with slots and positions alike."""
-        return self if self.is_packed else Layout.packed(self.dim, self.slots, self.count)
+        return self if self.is_packed else SlotLayout.packed(self.dim, self.slots, self.count)
 
     @property
     def count(self) -> Any:
@@ -124,7 +126,7 @@ class Layout:
         return take(table, positions, 0)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Layout) and self._key() == other._key()
+        return isinstance(other, SlotLayout) and self._key() == other._key()
 
     def _key(self) -> tuple[Any, ...]:
         return self.kind, self.slots, self.dim, self.parts
@@ -136,17 +138,19 @@ class Padded:
     """An array, as padded data and a layout for each axis."""
 
     data: Any
-    layouts: tuple[Layout, ...]
+    layouts: tuple[SlotLayout, ...]
 
     @staticmethod
     def of(value: Any) -> "Padded":
         """``value`` itself, or an ordinary array with static layouts."""
         return (
-            value if isinstance(value, Padded) else Padded(value, tuple(map(Layout.static, np.shape(value))))
+            value
+            if isinstance(value, Padded)
+            else Padded(value, tuple(map(SlotLayout.static, np.shape(value))))
         )
 
     @staticmethod
-    def zeros(layouts: Sequence[Layout], dtype: Any) -> "Padded":
+    def zeros(layouts: Sequence[SlotLayout], dtype: Any) -> "Padded":
         """An array of zeros."""
         return Padded(jnp.zeros(slots_of(layouts), dtype), tuple(layouts))
 
@@ -189,16 +193,16 @@ class Padded:
         """Masked only for the sake of the cotangent, so not if there can be none."""
         return self.masked(0, axes) if is_differentiable(self.data) else self
 
-    def with_axis(self, axis: int, layout: Layout, data: Any) -> "Padded":
+    def with_axis(self, axis: int, layout: SlotLayout, data: Any) -> "Padded":
         """Other data, which differs in the layout of one axis."""
         return Padded(data, (*self.layouts[:axis], layout, *self.layouts[axis + 1 :]))
 
-    def picked(self, axis: int, layout: Layout, positions: jax.Array) -> "Padded":
+    def picked(self, axis: int, layout: SlotLayout, positions: jax.Array) -> "Padded":
         """Each slot of ``layout`` takes the entry of ``axis`` at one of ``positions``."""
         data = take(self.data, self.layouts[axis].slots_at(positions), axis)
         return self.with_axis(axis, layout, data).gated([axis])
 
-    def moved(self, axis: int, layout: Layout) -> "Padded":
+    def moved(self, axis: int, layout: SlotLayout) -> "Padded":
         """The same array with another layout for ``axis``."""
         if self.layouts[axis] == layout:
             return self
@@ -206,7 +210,7 @@ class Padded:
             return self.with_axis(axis, layout, resize(self.data, axis, 0, layout.slots))
         return self.picked(axis, layout, layout.positions())
 
-    def arranged(self, layouts: Sequence[Layout]) -> "Padded":
+    def arranged(self, layouts: Sequence[SlotLayout]) -> "Padded":
         """The same array with other layouts."""
         return reduce(lambda array, change: array.moved(*change), enumerate(layouts), self)
 
@@ -220,15 +224,15 @@ class Padded:
         )
 
 
-Layouts = Sequence[tuple[Layout, ...]]  # Those of several arrays.
+Layouts = Sequence[tuple[SlotLayout, ...]]  # Those of several arrays.
 
 
-def slots_of(layouts: Sequence[Layout]) -> tuple[int, ...]:
+def slots_of(layouts: Sequence[SlotLayout]) -> tuple[int, ...]:
     """The padded shape."""
     return tuple(layout.slots for layout in layouts)
 
 
-def without(layouts: Sequence[Layout], axes: Sequence[int]) -> tuple[Layout, ...]:
+def without(layouts: Sequence[SlotLayout], axes: Sequence[int]) -> tuple[SlotLayout, ...]:
     """The layouts of the other axes."""
     return tuple(layout for axis, layout in enumerate(layouts) if axis not in axes)
 
@@ -243,7 +247,7 @@ def with_layouts(layouts: Layouts, data: Sequence[Any]) -> list[Padded]:
     return [Padded(array, each) for each, array in zip(layouts, data, strict=True)]
 
 
-def common(layouts: Sequence[Layout]) -> Layout:
+def common(layouts: Sequence[SlotLayout]) -> SlotLayout:
     """The layout in which to combine axes of one size."""
     return next((layout for layout in layouts if layout.is_packed), layouts[0])
 

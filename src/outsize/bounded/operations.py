@@ -13,7 +13,7 @@ from outsize.bounded.array import BoundedArray
 from outsize.bounded.checks import SizeError
 from outsize.bounded.primitives import compress_p
 from outsize.bounded.symbols import Dim
-from outsize.bounded.tracing import Sizes
+from outsize.bounded.tracing import SymbolicSizes
 from outsize.errors import UnsupportedError
 
 
@@ -100,7 +100,7 @@ def as_array(x: Any, name: str = "a BoundedArray") -> jax.Array:
     """``x`` as an array; while tracing, a `BoundedArray` becomes one of symbolic size."""
     if not isinstance(x, BoundedArray):
         return jnp.asarray(x)
-    if not (sizes := Sizes.active()):
+    if not (sizes := SymbolicSizes.active()):
         return x.to_array()
     data = jnp.asarray(x.data)
     for axis, count in x.sizes.items():
@@ -121,7 +121,7 @@ def _as_mask(mask: Any) -> jax.Array:
 def _select(
     caller: str, mask: Any, selector: jax.Array, arrays: list[jax.Array], axis: int
 ) -> list[jax.Array]:
-    if sizes := Sizes.active():
+    if sizes := SymbolicSizes.active():
         size = sizes.define(selector if isinstance(mask, list | tuple) else mask, selector, selector.size)
         return [compress_p.bind(x, selector, axis=axis, size=size) for x in arrays]
     indices = np.flatnonzero(_concrete(caller, mask))
@@ -133,7 +133,7 @@ def _size(caller: str, n: Any, bound: int) -> Dim:
         raise SizeError(
             f"The bound of oz.{caller} sets a shape: it must be a Python int >= 0, not {bound!r}."
         )
-    sizes = Sizes.active()
+    sizes = SymbolicSizes.active()
     if not is_symbolic_dim(n) and (np.ndim(n) or not jnp.issubdtype(jnp.result_type(n), jnp.integer)):
         raise SizeError(f"oz.{caller} needs an integer scalar for n, not {n!r}.")
     if sizes and is_symbolic_dim(n):

@@ -29,7 +29,7 @@ from outsize.ir.tracing import Program, trace
 # return one symbol for two masks.
 _epochs = itertools.count(1)
 
-_active: ContextVar["Sizes | None"] = ContextVar("sizes", default=None)
+_active: ContextVar["SymbolicSizes | None"] = ContextVar("sizes", default=None)
 
 _COMPARISONS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
 _HUGE = 2**30
@@ -45,7 +45,7 @@ class Minimum:
     line: str
 
 
-class Sizes:
+class SymbolicSizes:
     """The symbolic sizes of one program.
 
     JAX rejects a program that mixes two symbols, or that needs one to be large enough. Tracing then
@@ -69,7 +69,7 @@ class Sizes:
         self._interned: dict[Hashable, str] = {}
 
     @staticmethod
-    def active() -> "Sizes | None":
+    def active() -> "SymbolicSizes | None":
         """Those of the function that `dynamic` is tracing, if there is one."""
         return _active.get()
 

@@ -16,7 +16,7 @@ from outsize.bounded.layout import Padded
 from outsize.bounded.operations import as_array
 from outsize.bounded.primitives import equations, own_dims
 from outsize.bounded.symbols import symbols_in
-from outsize.bounded.tracing import Sizes
+from outsize.bounded.tracing import SymbolicSizes
 from outsize.ir.tracing import trace
 
 
@@ -43,7 +43,7 @@ def dynamic(f: Callable[..., Any]) -> Callable[..., Any]:
     @jax.jit
     @functools.wraps(f)
     def rewritten(*args: Any, **kwargs: Any) -> tuple[Any, Verdict]:
-        sizes = Sizes()
+        sizes = SymbolicSizes()
         program = sizes.trace(symbolic, *args, **kwargs)
         padding = Padding(sizes)
         results = map(_leave, padding.evaluate(program.jaxpr, *jax.tree.leaves((args, kwargs))))
@@ -54,7 +54,7 @@ def dynamic(f: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(f)
     def call(*args: Any, **kwargs: Any) -> Any:
         args, kwargs = jax.tree.map(lambda x: _Static(x) if isinstance(x, str | bool) else x, (args, kwargs))
-        if (outer := Sizes.active()) and _shares_sizes(outer, symbolic, args, kwargs):
+        if (outer := SymbolicSizes.active()) and _shares_sizes(outer, symbolic, args, kwargs):
             return symbolic(*args, **kwargs)
         results, verdict = rewritten(*args, **kwargs)
         verdict.enforce()
@@ -82,7 +82,7 @@ def _leave(result: Padded) -> Any:
     return BoundedArray(result.data, [layout.count for layout in result.layouts])
 
 
-def _shares_sizes(outer: Sizes, f: Callable[..., Any], args: Any, kwargs: Any) -> bool:
+def _shares_sizes(outer: SymbolicSizes, f: Callable[..., Any], args: Any, kwargs: Any) -> bool:
     """Whether sizes pass between ``f`` and the dynamic function that calls it.
 
     If none do, it is rewritten apart, so that under ``vmap`` each example can have its own.

@@ -36,7 +36,7 @@ class _Variable:
     value: Array
 
 
-Operands = Sequence[Array | _Variable]
+Held = Sequence[Array | _Variable]
 Results = list[Array]
 
 
@@ -53,7 +53,7 @@ class _Discharge(Interpreter):
             raise _refusal(eqn)
         return bind(eqn, operands)
 
-    def threaded(self, operands: Operands) -> tuple[list[_Variable], Callable[..., tuple[Results, Results]]]:
+    def threaded(self, operands: Held) -> tuple[list[_Variable], Callable[..., tuple[Results, Results]]]:
         """Return the operands that are variables, and a `run` that takes and gives their values too."""
         variables = list(dict.fromkeys(x for x in operands if isinstance(x, _Variable)))
 

@@ -10,7 +10,7 @@ import jax
 from outsize.errors import OutsizeError
 
 # Where each name is in one array.
-Positions = dict[str, int]
+AxisPositions = dict[str, int]
 
 
 class AxisError(OutsizeError, ValueError, TypeError):
@@ -25,7 +25,7 @@ class Axes:
     least_rank: int = 0
     rank_is_exact: bool = False
 
-    def positions(self, rank: int, array: str) -> Positions:
+    def positions(self, rank: int, array: str) -> AxisPositions:
         """Where the names are in an array that has ``rank`` axes."""
         if rank < self.least_rank or (self.rank_is_exact and rank > self.least_rank):
             hint = "End the list with ... to allow more." if rank > self.least_rank else "Name fewer axes."
@@ -76,7 +76,7 @@ class AxesTree:
 
 
 def agreed_sizes(
-    given: Mapping[str, Any], avals: Sequence[Any], positions: Sequence[Positions], labels: Sequence[str]
+    given: Mapping[str, Any], avals: Sequence[Any], positions: Sequence[AxisPositions], labels: Sequence[str]
 ) -> dict[str, Any]:
     """The size of every name, from the arguments and from those ``given``."""
     claims = [

@@ -14,7 +14,7 @@ from outsize.named.resources import Resources
 
 
 @dataclass(frozen=True)
-class Axis:
+class NamedAxis:
     """A name, with its size and resources."""
 
     name: str
@@ -28,7 +28,7 @@ class Axis:
 
 
 def run_pass(
-    axis: Axis,
+    axis: NamedAxis,
     element: Callable[..., tuple[list[Any], list[Any]]],
     shared: Sequence[Any],
     arrays: Sequence[Any],

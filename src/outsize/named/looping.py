@@ -19,7 +19,7 @@ from outsize.ir import compat
 from outsize.ir.control_flow import CONTROL_FLOW
 from outsize.ir.interpreter import Interpreter, bind, source_line
 from outsize.ir.staging import trace_flat
-from outsize.named.chunks import Axis, run_pass
+from outsize.named.chunks import NamedAxis, run_pass
 from outsize.named.reductions import REDUCTIONS
 from outsize.named.ties import compared_with_their_extreme
 from outsize.named.variation import couples_elements, names_of, variables, varying_results, with_axes
@@ -33,7 +33,7 @@ class Stacked(NamedTuple):
 
 def loop_map(
     f: Callable[..., Sequence[Any]],
-    axis: Axis,
+    axis: NamedAxis,
     args: Sequence[Any],
     in_axes: Sequence[int | None],
     out_axes: Sequence[int | None],
@@ -56,7 +56,7 @@ def loop_map(
 class _Inliner(Interpreter):
     """Brings collectives out of calls, and turns ``axis_index`` into an input."""
 
-    def __init__(self, axis: Axis, index: Any) -> None:
+    def __init__(self, axis: NamedAxis, index: Any) -> None:
         self.axis, self.index = axis, index
 
     def apply(self, eqn: JaxprEqn, operands: list[Any]) -> list[Any]:
@@ -69,13 +69,13 @@ class _Inliner(Interpreter):
         return bind(eqn, operands)
 
 
-def _run(axis: Axis, jaxpr: Any, args: Sequence[Any], stacked: Sequence[bool]) -> list[Any]:
+def _run(axis: NamedAxis, jaxpr: Any, args: Sequence[Any], stacked: Sequence[bool]) -> list[Any]:
     """The results of ``jaxpr``, which are `Stacked` where ``stacked`` says so."""
     results = _Schedule(axis, compat.closed(jaxpr), args).results()
     return [_conform(axis, x, flag) for x, flag in zip(results, stacked, strict=True)]
 
 
-def _conform(axis: Axis, value: Any, stacked: bool) -> Any:
+def _conform(axis: NamedAxis, value: Any, stacked: bool) -> Any:
     if isinstance(value, Stacked) == stacked:
         return value
     # A schedule stacks all results of an equation if any varies, even those that vmap knows to be uniform.
@@ -85,7 +85,7 @@ def _conform(axis: Axis, value: Any, stacked: bool) -> Any:
 class _Schedule:
     """Evaluates one jaxpr, by turns running what needs no pass and one pass for all that waits on it."""
 
-    def __init__(self, axis: Axis, jaxpr: ClosedJaxpr, args: Sequence[Any]) -> None:
+    def __init__(self, axis: NamedAxis, jaxpr: ClosedJaxpr, args: Sequence[Any]) -> None:
         self.axis, self.jaxpr = axis, jaxpr
         self.values = dict(
             zip([*jaxpr.jaxpr.constvars, *jaxpr.jaxpr.invars], [*jaxpr.consts, *args], strict=True)
@@ -147,7 +147,7 @@ class _Schedule:
         self.values.update(zip([eqn.outvars[0] for eqn in reductions], reduced))
 
 
-def _apply_coupled(axis: Axis, eqn: JaxprEqn, operands: list[Any]) -> list[Any]:
+def _apply_coupled(axis: NamedAxis, eqn: JaxprEqn, operands: list[Any]) -> list[Any]:
     """The results of an equation that joins the elements, from operands that are stored for all of them."""
     varying = [isinstance(x, Stacked) for x in operands]
     avals = [atom.aval for atom in eqn.invars]
@@ -160,7 +160,9 @@ def _apply_coupled(axis: Axis, eqn: JaxprEqn, operands: list[Any]) -> list[Any]:
     return [Stacked(x) if flag else x for x, flag in zip(results, stacked)]
 
 
-def _apply_control_flow(axis: Axis, eqn: JaxprEqn, operands: list[Any], stacked: list[bool]) -> list[Any]:
+def _apply_control_flow(
+    axis: NamedAxis, eqn: JaxprEqn, operands: list[Any], stacked: list[bool]
+) -> list[Any]:
     """A loop or branch that all elements take together, with the passes inside its body."""
     name, predicate = eqn.primitive.name, eqn.params.get("cond_jaxpr")
     if name == "scan":
@@ -196,7 +198,7 @@ def _swap_leading_axes(rows: Any) -> Any:
     return Stacked(jnp.swapaxes(rows.array, 0, 1)) if isinstance(rows, Stacked) else rows
 
 
-def _check_holds_only_arrays(eqn: JaxprEqn, axis: Axis) -> None:
+def _check_holds_only_arrays(eqn: JaxprEqn, axis: NamedAxis) -> None:
     if not all(isinstance(atom.aval, jax.core.ShapedArray) for atom in eqn.invars):
         raise UnsupportedError(
             f"xmap: {source_line(eqn)} uses a mutable array or a token, whose order a SerialLoop over the "

@@ -17,8 +17,8 @@ from outsize.ir.arguments import describe_call
 from outsize.ir.functions import function_name, transformation
 from outsize.ir.staging import trace_flat
 from outsize.ir.tracing import Program, trace
-from outsize.named.axes import AxesTree, AxisError, Positions, agreed_sizes
-from outsize.named.chunks import Axis
+from outsize.named.axes import AxesTree, AxisError, AxisPositions, agreed_sizes
+from outsize.named.chunks import NamedAxis
 from outsize.named.collectives import Simplifier
 from outsize.named.looping import loop_map
 from outsize.named.resources import Resources, check_no_clash, typed_sharding
@@ -163,7 +163,7 @@ class _Call:
         self.resources = {name: used.fitted(name, self.sizes[name]) for name, used in self.resources.items()}
 
     def result(self) -> Any:
-        axes = [Axis(name, size, self.resources[name]) for name, size in self.sizes.items()]
+        axes = [NamedAxis(name, size, self.resources[name]) for name, size in self.sizes.items()]
         mapped = trace_flat(_map_axes(self.body, axes, self.inputs, self.outputs), self.avals)
         return self.program.out_tree.unflatten(Simplifier(self.sizes).run(mapped, *self.leaves))
 
@@ -178,7 +178,7 @@ class _Call:
                 ) from error
             raise
 
-    def _element(self, aval: Any, named: Positions) -> Any:
+    def _element(self, aval: Any, named: AxisPositions) -> Any:
         for position in sorted(named.values(), reverse=True):
             aval = mapped_aval(aval.shape[position], position, aval)
         return aval
@@ -222,7 +222,10 @@ class _Call:
 
 
 def _map_axes(
-    f: Callable[..., Any], axes: Sequence[Axis], inputs: Sequence[Positions], outputs: Sequence[Positions]
+    f: Callable[..., Any],
+    axes: Sequence[NamedAxis],
+    inputs: Sequence[AxisPositions],
+    outputs: Sequence[AxisPositions],
 ) -> Callable[..., Any]:
     """``f`` mapped over ``axes``, the outermost first, with flat arguments and results."""
     if not axes:
@@ -244,6 +247,6 @@ def _map_axes(
     return mapped
 
 
-def _without(named: Positions, name: str) -> Positions:
+def _without(named: AxisPositions, name: str) -> AxisPositions:
     """The positions of the other names, once the axis ``name`` is gone."""
     return {other: at - (at > named.get(name, at)) for other, at in named.items() if other != name}

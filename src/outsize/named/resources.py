@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import PartitionSpec
 
-from outsize.named.axes import AxisError, Positions
+from outsize.named.axes import AxisError, AxisPositions
 
 
 @dataclass(frozen=True)
@@ -95,7 +95,7 @@ class Resources:
 
 
 def check_no_clash(
-    resources: dict[str, Resources], positions: Sequence[Positions], labels: Sequence[str]
+    resources: dict[str, Resources], positions: Sequence[AxisPositions], labels: Sequence[str]
 ) -> None:
     """Raise if two axes of one array are to be spread over the same mesh axis."""
     for named, label in zip(positions, labels):
@@ -109,7 +109,7 @@ def check_no_clash(
                     )
 
 
-def typed_sharding(resources: dict[str, Resources], named: Positions, rank: int) -> PartitionSpec:
+def typed_sharding(resources: dict[str, Resources], named: AxisPositions, rank: int) -> PartitionSpec:
     """The sharding in a result's type, which has only explicit mesh axes."""
     mesh = jax.sharding.get_abstract_mesh()
     spec: list[Any] = [None] * rank

@@ -17,7 +17,7 @@ _CACHE_LINE = 64
 _SEEK = 8192  # starting another run in a file costs as much as this many bytes
 
 Sizes = Sequence[int]
-Loops = tuple[int, ...]
+LoopIndices = tuple[int, ...]
 Moving = tuple[tuple[int, float, int], ...]  # the loop, scale and extra of each span that has a loop
 
 
@@ -85,9 +85,9 @@ class LoopNest:
         return any(op.tiling.carry and op.tiling.carry.reverse for op in self.carriers)
 
     @property
-    def groups(self) -> dict[Loops, list[int]]:
+    def groups(self) -> dict[LoopIndices, list[int]]:
         """The numbers of the accumulators over each set of loops."""
-        groups: dict[Loops, list[int]] = {}
+        groups: dict[LoopIndices, list[int]] = {}
         for i, accumulator in enumerate(self.accumulators):
             groups.setdefault(tuple(sorted(accumulator.loops)), []).append(i)
         return groups

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from outsize.ir.graph import DType, Value
-from outsize.planner.cost import Loops
+from outsize.planner.cost import LoopIndices
 from outsize.planner.plan import Pass
 from outsize.tiling.spans import Box
 
@@ -48,7 +48,9 @@ class TileGrid:
     scalars: list[int]  # the operands that move boxes
     reads: list[TileAccess]
     stores: list[TileAccess]
-    groups: dict[Loops, list[int]]  # the accumulators over each set of loops, which are combined together
+    groups: dict[
+        LoopIndices, list[int]
+    ]  # the accumulators over each set of loops, which are combined together
     accumulators: list[
         list[tuple[int, TileAccess]]
     ]  # for each accumulator, the parts of its state that are results

@@ -6,7 +6,7 @@ import time
 from collections import Counter, defaultdict
 from typing import TYPE_CHECKING
 
-from outsize.planner.plan import Plan, Step
+from outsize.planner.plan import ExternalStep, Plan, Step
 from outsize.runtime.system import Trimmer
 
 if TYPE_CHECKING:
@@ -34,6 +34,13 @@ class HeapMonitor(Monitor):
         self._trim = Trimmer(budget)
 
     def enter(self, step: Step) -> None:
+        self.leave(step)
+
+    def leave(self, step: Step) -> None:
+        # Each thread has a heap of its own, so an external operation and the kernels cannot reuse what the
+        # other has freed.
+        if isinstance(step, ExternalStep) and step.bytes_read > self._trim.budget:
+            self._trim.now()
         self._trim()
 
     def advance(self, step: Step, share: float) -> None:

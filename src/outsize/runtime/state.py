@@ -11,7 +11,7 @@ import jax
 from outsize.external.base import View
 from outsize.ir.graph import Graph, Value
 from outsize.machine import Machine
-from outsize.planner.cost import Loops
+from outsize.planner.cost import LoopIndices
 from outsize.planner.plan import Plan
 from outsize.runtime.arrays import ScratchFiles, Stored
 from outsize.runtime.grid import Point
@@ -22,7 +22,7 @@ from outsize.tiling.rules import State
 class PartialResult(NamedTuple):
     """The accumulators over ``loops``, combined for ``length`` consecutive tiles from the ``first``."""
 
-    loops: Loops
+    loops: LoopIndices
     indices: Point  # those of the other loops, and 0 for these
     first: int
     length: int
@@ -36,7 +36,7 @@ class TileState:
     tile: int = 0  # the next one
     carries: list[State] = field(default_factory=list)
     # For each unfinished accumulator, the subtrees that wait for their siblings.
-    partials: dict[tuple[Loops, Point], list[PartialResult]] = field(default_factory=dict)
+    partials: dict[tuple[LoopIndices, Point], list[PartialResult]] = field(default_factory=dict)
     results: dict[int, jax.Array] = field(default_factory=dict)  # those with no sink, each whole in one tile
 
 

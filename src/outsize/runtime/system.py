@@ -89,11 +89,15 @@ class Trimmer:
         self.budget, self.ceiling = budget, resident() + budget
         self._due = 0.0
 
+    def now(self) -> None:
+        if trim := _malloc_trim():
+            trim(0)
+
     def __call__(self) -> None:
         if (now := time.monotonic()) < self._due:
             return
         self._due = now + _LOOK_INTERVAL
-        if (trim := _malloc_trim()) and resident() > self.ceiling:
-            trim(0)
+        if resident() > self.ceiling:
+            self.now()
             # What trimming cannot return belongs to the compiler or to another thread.
             self.ceiling = max(self.ceiling, resident() + self.budget // 4)

@@ -24,12 +24,12 @@ from outsize.scaled.layout import ScaleLayout, measured_over
 from outsize.scaled.marks import mark_of, marked
 from outsize.scaled.promotion import evaluate
 from outsize.scaled.quantizing import EXACT_CAST, cast, rounded, straight_through
-from outsize.scaled.rounding import Axes, map_floats, measure
+from outsize.scaled.rounding import AxisChoice, map_floats, measure
 from outsize.scaled.values import Ancestry, ScaledValue, ancestry_of, descend, result_type, wide
 
 
 def cast_forward(
-    x: Any, dtype: Any, *, axis: Axes = None, block: int | None = None, scale_dtype: Any = None
+    x: Any, dtype: Any, *, axis: AxisChoice = None, block: int | None = None, scale_dtype: Any = None
 ) -> Any:
     """Round a value to ``dtype`` at a measured scale, and pass its cotangent through unchanged.
 
@@ -59,7 +59,7 @@ def cast_forward(
 
 
 def cast_backward(
-    x: Any, dtype: Any, *, axis: Axes = None, block: int | None = None, scale_dtype: Any = None
+    x: Any, dtype: Any, *, axis: AxisChoice = None, block: int | None = None, scale_dtype: Any = None
 ) -> Any:
     """Return ``x`` unchanged, and round its cotangent to ``dtype`` at a measured scale.
 

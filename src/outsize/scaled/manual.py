@@ -23,7 +23,7 @@ from outsize.scaled.marks import mark, mark_of, marked
 from outsize.scaled.movement import unblocked
 from outsize.scaled.promotion import as_declared
 from outsize.scaled.quantizing import cast, on_grid, straight_through
-from outsize.scaled.rounding import Axes, with_float32_scale
+from outsize.scaled.rounding import AxisChoice, with_float32_scale
 from outsize.scaled.transform import call_scaled
 from outsize.scaled.values import ScaledValue, narrow, wide
 
@@ -65,7 +65,9 @@ def _leave_rule(scaler: Scaler, eqn: JaxprEqn, x: ScaledValue) -> list[Any]:
     return [as_declared(x, eqn.outvars[0].aval)]
 
 
-def data_and_scale(x: Any, *, axis: Axes = None, block: int | None = None) -> tuple[jax.Array, jax.Array]:
+def data_and_scale(
+    x: Any, *, axis: AxisChoice = None, block: int | None = None
+) -> tuple[jax.Array, jax.Array]:
     """Return the data and the positive scale that ``x`` is held with, as ordinary float32 arrays.
 
     Shapes are fixed before `autoscale` knows the layout, so ``axis`` and ``block`` give the shape of the

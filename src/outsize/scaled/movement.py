@@ -18,13 +18,13 @@ from outsize.scaled.interpreter import Scaler
 from outsize.scaled.promotion import evaluate
 from outsize.scaled.values import ScaledValue, ancestry_of, narrow, result_type, wide
 
-Move = Callable[..., ScaledArray | list[ScaledArray] | None]
+Movement = Callable[..., ScaledArray | list[ScaledArray] | None]
 
 
-def _moves(*names: str) -> Callable[[Move], Move]:
+def _moves(*names: str) -> Callable[[Movement], Movement]:
     """Register ``move(eqn, scaled_array, *other_operands)``, which returns None if it cannot be exact."""
 
-    def register(move: Move) -> Move:
+    def register(move: Movement) -> Movement:
         @Scaler.rule(*names)
         def rule(scaler: Scaler, eqn: JaxprEqn, x: Any, *rest: Any) -> Any:
             if narrow(x) is not None and eqn.params.get("fill_value"):  # which a gain must not multiply

@@ -22,11 +22,11 @@ from outsize.scaled.formats import (
 from outsize.scaled.layout import ScaleLayout, measured_over
 from outsize.scaled.quantizing import cast, quantize
 
-Axes = int | tuple[int, ...] | None
+AxisChoice = int | tuple[int, ...] | None
 
 
 def as_scaled(
-    x: Any, dtype: Any, *, axis: Axes = None, block: int | None = None, scale_dtype: Any = jnp.float32
+    x: Any, dtype: Any, *, axis: AxisChoice = None, block: int | None = None, scale_dtype: Any = jnp.float32
 ) -> Any:
     """Round ``x`` to ``dtype``, with the power-of-two scale that best uses that dtype's range.
 
@@ -63,7 +63,7 @@ def as_scaled(
 
 
 def map_floats(
-    caller: str, f: Callable[[Any, ScaleLayout], Any], tree: Any, axis: Axes, block: int | None
+    caller: str, f: Callable[[Any, ScaleLayout], Any], tree: Any, axis: AxisChoice, block: int | None
 ) -> Any:
     """Replace a lone array, or each float array and `ScaledArray` of a pytree, with ``f(array, layout)``."""
     if _is_one_array(tree):

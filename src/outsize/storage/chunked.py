@@ -18,7 +18,7 @@ from outsize.storage.files import File
 from outsize.storage.raw import Placement
 
 Decoder = Callable[[Shape, Shape], np.ndarray]  # from the start and size of a box inside one cell
-Copy = Callable[[np.ndarray, np.ndarray, str], None]  # `narrow`, or something that ends in it
+BlockCopy = Callable[[np.ndarray, np.ndarray, str], None]  # `narrow`, or something that ends in it
 
 CELL = 256 * 1024  # small chunks are handled this many bytes at a time
 _CHUNK_OVERHEAD = 4096  # what a library holds for each chunk in flight, however small
@@ -55,13 +55,13 @@ class ChunkedSource(Source):
     def decoding(self) -> contextlib.AbstractContextManager[Decoder]:
         """Whatever one read needs. On the way out, it raises if what was read has changed."""
 
-    def read(self, start: Index, out: np.ndarray, copy: Copy = boxes.narrow) -> None:
+    def read(self, start: Index, out: np.ndarray, copy: BlockCopy = boxes.narrow) -> None:
         with self.decoding() as decode:
             for corner, place in boxes.cut(start, out.shape, self.cell):
                 self._count(corner, out[place].shape)
                 copy(decode(corner, out[place].shape), out[place], self.name)
 
-    def take(self, rows: np.ndarray, start: Index, out: np.ndarray, copy: Copy = boxes.narrow) -> None:
+    def take(self, rows: np.ndarray, start: Index, out: np.ndarray, copy: BlockCopy = boxes.narrow) -> None:
         with self.decoding() as decode:
             for corner, size, wanted, place in boxes.cut_rows(rows, start, out.shape[1:], self.cell):
                 self._count(corner, size)

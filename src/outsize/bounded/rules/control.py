@@ -10,7 +10,7 @@ from jax.extend.core import JaxprEqn, Var
 
 from outsize.bounded.checks import Fault
 from outsize.bounded.interpreter import Padding, PerStep, Postponed
-from outsize.bounded.layout import Layout, Layouts, Padded, common, data_in, with_layouts
+from outsize.bounded.layout import Layouts, Padded, SlotLayout, common, data_in, with_layouts
 from outsize.bounded.primitives import define_size_p, equations, own_dims
 from outsize.bounded.rules.selection import introduce
 from outsize.bounded.symbols import shape_of, symbols_in
@@ -57,7 +57,7 @@ def _cond(padding: Padding, eqn: JaxprEqn, index: Padded, *operands: Padded) -> 
 
     def receive(scope: Padding, counts: dict[str, Any]) -> None:
         for name, count in counts.items():
-            scope.homes[name] = Layout.packed(new[name].params["size"], scope.bounds[name], count)
+            scope.homes[name] = SlotLayout.packed(new[name].params["size"], scope.bounds[name], count)
             scope.definitions[name] = None, new[name]
 
     outer_homes = dict(padding.homes)
@@ -116,7 +116,7 @@ def _while(padding: Padding, eqn: JaxprEqn, *operands: Padded) -> list[Padded]:
     return with_layouts(layouts, data)
 
 
-def _sizes_by_step(padding: Padding, body: Any) -> dict[str, tuple[Layout, Layout]]:
+def _sizes_by_step(padding: Padding, body: Any) -> dict[str, tuple[SlotLayout, SlotLayout]]:
     """The sizes that a body takes from the steps of an earlier scan, as the scan of a gradient does."""
     used = symbols_in([[aval.shape for aval in body.in_avals], *map(own_dims, equations(body))])
     own = {str(each.params["size"]) for each, _ in _definitions(body, ())}
@@ -148,7 +148,7 @@ def _scan(padding: Padding, eqn: JaxprEqn, *operands: Any) -> list[Any]:
     varying = [[name for name in symbols_in(shape) if name not in padding.homes] for shape in shapes]
     output_layouts = [None if names else padding.layouts(shape) for shape, names in zip(shapes, varying)]
 
-    def work(state: tuple[list[Any], Fault], rows: list[Any], homes: dict[str, Layout]) -> Any:
+    def work(state: tuple[list[Any], Fault], rows: list[Any], homes: dict[str, SlotLayout]) -> Any:
         carry, fault = state
         inner = padding.nested(fault)
         inner.homes.update(homes)
@@ -194,7 +194,7 @@ def _remat(padding: Padding, eqn: JaxprEqn, *operands: Padded) -> list[Any]:
     _hoist(padding, body, operands)
     inner = padding.nested(padding.fault)
 
-    def run() -> tuple[list[Padded], dict[str, Layout], Fault]:
+    def run() -> tuple[list[Padded], dict[str, SlotLayout], Fault]:
         results = inner.evaluate(body, *operands)
         return (
             results,

@@ -14,7 +14,7 @@ from jax.extend.core import JaxprEqn
 
 from outsize.bounded.checks import Verdict
 from outsize.bounded.interpreter import Padding
-from outsize.bounded.layout import Layout, Padded, data_in, with_layouts
+from outsize.bounded.layout import Padded, SlotLayout, data_in, with_layouts
 from outsize.ir.interpreter import bind
 from outsize.ir.tracing import trace
 
@@ -48,7 +48,7 @@ class _CustomCall:
 
         return call, [operands[i] for i in self.inputs]
 
-    def rewrite(self, f: Callable[..., Any], homes: dict[str, Layout], *args: list[Padded]) -> list[Any]:
+    def rewrite(self, f: Callable[..., Any], homes: dict[str, SlotLayout], *args: list[Padded]) -> list[Any]:
         """Apply ``f`` to padded arrays. JAX may ask for this long after the call was traced."""
         inner = self.padding.detached()
         inner.homes = dict(homes)
@@ -80,7 +80,7 @@ class _CustomCall:
         """The identity on results that has the function's cotangents."""
         attach = jax.custom_vjp(_identity)
 
-        def forward(results: list[Padded], operands: list[Padded], homes: dict[str, Layout]) -> Any:
+        def forward(results: list[Padded], operands: list[Padded], homes: dict[str, SlotLayout]) -> Any:
             def value(operands: list[Any]) -> Any:
                 return jax.vjp(*self.function(operands))[0]
 
@@ -108,7 +108,7 @@ class _CustomCall:
         return attach
 
 
-def _identity(results: list[Padded], operands: list[Padded], homes: dict[str, Layout]) -> list[Any]:
+def _identity(results: list[Padded], operands: list[Padded], homes: dict[str, SlotLayout]) -> list[Any]:
     return [x.data for x in results]
 
 

@@ -12,7 +12,7 @@ from jax.extend.core import JaxprEqn
 from jax.lax import GatherScatterMode as Mode
 
 from outsize.bounded.interpreter import Padding
-from outsize.bounded.layout import Layout, Padded, slots_of, without
+from outsize.bounded.layout import Padded, SlotLayout, slots_of, without
 from outsize.bounded.rules.slices import check_in_range, clamped, in_quantile, known, window
 from outsize.bounded.symbols import Dim, shape_of
 from outsize.ir.interpreter import bind
@@ -25,7 +25,7 @@ class _Lookup:
     operand: Padded
     indices: jax.Array
     numbers: tuple[tuple[int, ...], ...]  # As in GatherDimensionNumbers and ScatterDimensionNumbers alike.
-    slab: tuple[Layout, ...]
+    slab: tuple[SlotLayout, ...]
     batch_dims: list[int]  # The axes of the slab that are axes of the indices.
     valid: jax.Array  # For each index vector, whether it is not padding.
     in_range: dict[int, jax.Array]  # By axis of the operand, whether each index was in range.

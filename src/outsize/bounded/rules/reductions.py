@@ -11,7 +11,7 @@ from jax.export import is_symbolic_dim
 from jax.extend.core import JaxprEqn
 
 from outsize.bounded.interpreter import Padding
-from outsize.bounded.layout import Layout, Padded, common, without
+from outsize.bounded.layout import Padded, SlotLayout, common, without
 from outsize.bounded.rules.slotwise import aligned, batched
 from outsize.bounded.symbols import shape_of
 from outsize.ir.interpreter import bind, source_line
@@ -104,7 +104,7 @@ def _top_k(padding: Padding, eqn: JaxprEqn, x: Padded) -> list[Padded]:
     message = f"top_k at {padding.line} asks for more entries than the {{size}} that there are."
     padding.check(best.count <= source.count, message, source.count)
     # Packed, the padding loses every tie.
-    x = x.moved(axis, Layout.packed(source.dim, max(source.slots, best.slots), source.count))
+    x = x.moved(axis, SlotLayout.packed(source.dim, max(source.slots, best.slots), source.count))
     results = bind(eqn, [_neutralised(x, "max", [axis])], k=best.slots)
     return [x.with_axis(axis, best, data) for data in results]
 
@@ -144,7 +144,7 @@ def _convolution(padding: Padding, eqn: JaxprEqn, lhs: Padded, rhs: Padded) -> P
     lhs, rhs = _paired(lhs.compacted(lhs_spec[2:]), rhs, lhs_spec[1:2], rhs_spec[1:2])
     (data,) = bind(eqn, [lhs.data, rhs.data])
     layouts = [
-        Layout.packed(dim, slots, padding.packed(dim).count)
+        SlotLayout.packed(dim, slots, padding.packed(dim).count)
         for dim, slots in zip(shape_of(eqn.outvars[0]), data.shape)
     ]
     layouts[out_spec[0]] = lhs.layouts[lhs_spec[0]] if not is_grouped[1] else layouts[out_spec[0]]

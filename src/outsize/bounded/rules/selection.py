@@ -8,7 +8,7 @@ from jax.extend.core import JaxprEqn
 
 from outsize.bounded.checks import SizeError
 from outsize.bounded.interpreter import Padding
-from outsize.bounded.layout import Layout, Padded
+from outsize.bounded.layout import Padded, SlotLayout
 from outsize.bounded.primitives import compress_p, define_size_p, expand_p
 from outsize.bounded.tracing import SAME_MASK_ADVICE
 
@@ -28,7 +28,7 @@ def introduce(padding: Padding, eqn: JaxprEqn, selector: Any) -> None:
     padding.homes[str(size)] = (
         mask.layouts[0].filtered(size, mask.data)
         if mask.layouts
-        else Layout.packed(size, bound, jnp.clip(selector, 0, bound))
+        else SlotLayout.packed(size, bound, jnp.clip(selector, 0, bound))
     )
     padding.bounds.setdefault(str(size), bound)
     padding.definitions[str(size)] = selector, eqn
@@ -61,7 +61,7 @@ def _define_size(padding: Padding, eqn: JaxprEqn, operand: Padded) -> list[Any]:
     return []
 
 
-def _selection(padding: Padding, size: Any, selector: Padded) -> Layout:
+def _selection(padding: Padding, size: Any, selector: Padded) -> SlotLayout:
     (home,) = padding.layouts([size])
     # A size that has left a branch is known only by its count.
     is_lost = selector.layouts and home.kind != "filtered"
@@ -82,7 +82,7 @@ def _expand(padding: Padding, eqn: JaxprEqn, x: Padded, selector: Padded) -> Pad
     kept = _selection(padding, x.layouts[axis].dim, selector)
     x = x.moved(axis, kept).masked(0, [axis])
     if kept.is_packed:
-        return x.moved(axis, Layout.static(eqn.params["size"]))
+        return x.moved(axis, SlotLayout.static(eqn.params["size"]))
     return x.with_axis(axis, kept.parts[0], x.data)
 
 

@@ -10,14 +10,14 @@ from jax import lax
 from jax.extend.core import JaxprEqn
 
 from outsize.bounded.interpreter import Padding
-from outsize.bounded.layout import Layout, Padded, common, slots_of, without
+from outsize.bounded.layout import Padded, SlotLayout, common, slots_of, without
 from outsize.bounded.rules.slices import window
 from outsize.bounded.rules.slotwise import aligned
 from outsize.bounded.symbols import Dim, shape_of
 from outsize.ir.interpreter import bind
 
 
-def _dims(layouts: Sequence[Layout]) -> list[Dim]:
+def _dims(layouts: Sequence[SlotLayout]) -> list[Dim]:
     return [layout.dim for layout in layouts]
 
 
@@ -80,10 +80,10 @@ def _reshape(padding: Padding, eqn: JaxprEqn, x: Padded) -> Padded:
     if eqn.params["dimensions"] is not None:
         x = _permuted(x, eqn.params["dimensions"])
     old, new = [layout for layout in x.layouts if layout.dim != 1], [dim for dim in shape if dim != 1]
-    sources: list[Layout] = []
-    targets: list[tuple[Layout, ...]] = []
+    sources: list[SlotLayout] = []
+    targets: list[tuple[SlotLayout, ...]] = []
     for old_axes, new_axes in _groups(_dims(old), new):
-        source, dims = Layout.merged(old[old_axes]), new[new_axes]
+        source, dims = SlotLayout.merged(old[old_axes]), new[new_axes]
         sources.append(source)
         if len(dims) == 1:
             targets.append((source,))
@@ -92,9 +92,9 @@ def _reshape(padding: Padding, eqn: JaxprEqn, x: Padded) -> Padded:
         else:
             targets.append(padding.layouts(dims))
     flat = Padded(lax.reshape(x.data, slots_of(sources)), tuple(sources))
-    data = flat.arranged([Layout.merged(parts) for parts in targets]).data
+    data = flat.arranged([SlotLayout.merged(parts) for parts in targets]).data
     remaining = itertools.chain.from_iterable(targets)
-    layouts = tuple(Layout.static(1) if dim == 1 else next(remaining) for dim in shape)
+    layouts = tuple(SlotLayout.static(1) if dim == 1 else next(remaining) for dim in shape)
     return Padded(lax.reshape(data, slots_of(layouts)), layouts)
 
 
@@ -105,7 +105,7 @@ def _tile(padding: Padding, eqn: JaxprEqn, x: Padded) -> Padded:
     data = lax.broadcast_in_dim(x.data, slots_of(pairs), range(1, len(pairs), 2))
     data = Padded(data, pairs).gated(range(0, len(pairs), 2)).data
     layouts = tuple(
-        own if count.dim == 1 else Layout.merged([count, own]) for count, own in zip(copies, x.layouts)
+        own if count.dim == 1 else SlotLayout.merged([count, own]) for count, own in zip(copies, x.layouts)
     )
     return Padded(lax.reshape(data, slots_of(layouts)), layouts)
 
@@ -116,7 +116,7 @@ def _concatenate(padding: Padding, eqn: JaxprEqn, *operands: Padded) -> Padded:
     parts = [x.layouts[axis] for x in operands]
     shared = [common(each) for each in zip(*(x.layouts for x in operands))]
     arrays = [x.arranged([*shared[:axis], x.layouts[axis], *shared[axis + 1 :]]) for x in operands]
-    joined = Layout.joined(parts)
+    joined = SlotLayout.joined(parts)
     if any(padding.extent(part.dim)[0] < 0 for part in parts):
         padding.check(
             joined.count == padding.packed(joined.dim).count,
@@ -125,7 +125,7 @@ def _concatenate(padding: Padding, eqn: JaxprEqn, *operands: Padded) -> Padded:
         )
     result = arrays[0].with_axis(axis, joined, bind(eqn, [x.data for x in arrays])[0])
     # The sizes may cancel, as in those of x[:n] and x[n:].
-    return result.moved(axis, Layout.static(joined.dim)) if isinstance(joined.dim, int) else result
+    return result.moved(axis, SlotLayout.static(joined.dim)) if isinstance(joined.dim, int) else result
 
 
 @Padding.rule("split")
@@ -144,7 +144,7 @@ def _stack(padding: Padding, eqn: JaxprEqn, *operands: Padded) -> Padded:
     axis = eqn.params["axis"]
     arrays, layouts = aligned(operands, shape_of(eqn.invars[0]))
     data = jnp.stack([x.data for x in arrays], axis)
-    return Padded(data, (*layouts[:axis], Layout.static(len(arrays)), *layouts[axis:]))
+    return Padded(data, (*layouts[:axis], SlotLayout.static(len(arrays)), *layouts[axis:]))
 
 
 @Padding.rule("unstack")

@@ -10,7 +10,7 @@ from jax.extend.core import JaxprEqn
 
 from outsize.bounded.checks import IndexRangeError
 from outsize.bounded.interpreter import Padding
-from outsize.bounded.layout import Layout, Padded, resize, slots_of
+from outsize.bounded.layout import Padded, SlotLayout, resize, slots_of
 from outsize.bounded.symbols import Dim, shape_of
 
 # These index their sorted operand even if it is empty, where NumPy answers NaN.
@@ -24,7 +24,7 @@ def in_quantile(padding: Padding) -> bool:
     return padding.is_within(_QUANTILES)
 
 
-def check_in_range(padding: Padding, ok: Any, layout: Layout) -> None:
+def check_in_range(padding: Padding, ok: Any, layout: SlotLayout) -> None:
     """Fail at run time unless ``ok``, as NumPy does for a bad index."""
     message = f"An index or slice at {padding.line} is out of range for an axis whose true size is {{size}}."
     padding.check(ok, f"{message} Test the size with lax.cond first.", layout.count, IndexRangeError)
@@ -35,7 +35,7 @@ def known(index: Any) -> Any:
     return index.astype(int) if isinstance(index, jax.core.Tracer) else int(index)
 
 
-def clamped(start: Any, size: Any, layout: Layout) -> Any:
+def clamped(start: Any, size: Any, layout: SlotLayout) -> Any:
     """The nearest start from which ``size`` entries fit, which is how XLA treats one out of range."""
     if isinstance(start, int) and isinstance(last := layout.count - size, int):
         return max(0, min(start, last))
@@ -84,7 +84,9 @@ def _dynamic_slice(padding: Padding, eqn: JaxprEqn, x: Padded, *starts: Padded) 
     return x
 
 
-def _placed(x: Padded, layouts: tuple[Layout, ...], starts: list[Any], steps: list[int], rest: Any) -> Padded:
+def _placed(
+    x: Padded, layouts: tuple[SlotLayout, ...], starts: list[Any], steps: list[int], rest: Any
+) -> Padded:
     """An array that holds ``x`` at some starts and steps, and ``rest`` elsewhere."""
     shape = slots_of(layouts)
     covered = jnp.ones(shape, bool)
@@ -122,7 +124,7 @@ def _pad(padding: Padding, eqn: JaxprEqn, x: Padded, fill: Padded) -> Padded:
         x.data, fill.data, [(0, 0, 0) if moves else widths for moves, widths in zip(moving, config)]
     )
     x = Padded(
-        data, tuple(own if own.is_dynamic else Layout.static(n) for own, n in zip(x.layouts, data.shape))
+        data, tuple(own if own.is_dynamic else SlotLayout.static(n) for own, n in zip(x.layouts, data.shape))
     )
     if not any(moving):
         return x.gated()

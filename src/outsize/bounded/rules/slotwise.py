@@ -9,13 +9,13 @@ from jax.export import is_symbolic_dim
 from jax.extend.core import JaxprEqn
 
 from outsize.bounded.interpreter import Padding
-from outsize.bounded.layout import Layout, Padded, common, is_differentiable, slots_of
+from outsize.bounded.layout import Padded, SlotLayout, common, is_differentiable, slots_of
 from outsize.bounded.symbols import shape_of
 from outsize.ir.interpreter import bind
 from outsize.ir.primitives import ELEMENTWISE
 
 
-def aligned(operands: Sequence[Padded], shape: Sequence[Any]) -> tuple[list[Padded], tuple[Layout, ...]]:
+def aligned(operands: Sequence[Padded], shape: Sequence[Any]) -> tuple[list[Padded], tuple[SlotLayout, ...]]:
     """Operands that broadcast to ``shape``, brought to the same layouts; and those layouts."""
     layouts = tuple(
         common([x.layouts[axis] for x in operands if x.layouts and x.layouts[axis].dim == dim])
@@ -81,9 +81,10 @@ def batched(padding: Padding, eqn: JaxprEqn, *operands: Padded) -> list[Padded]:
     if any(x.dynamic_axes != first.dynamic_axes for x in operands) or set(mixed) & set(first.dynamic_axes):
         padding.refuse(eqn)
 
-    def layouts(shape: Sequence[Any]) -> tuple[Layout, ...]:
+    def layouts(shape: Sequence[Any]) -> tuple[SlotLayout, ...]:
         return tuple(
-            first.layouts[i] if is_symbolic_dim(dim) else Layout.static(dim) for i, dim in enumerate(shape)
+            first.layouts[i] if is_symbolic_dim(dim) else SlotLayout.static(dim)
+            for i, dim in enumerate(shape)
         )
 
     inputs = [x.arranged(layouts(shape_of(atom))).masked().data for x, atom in zip(operands, eqn.invars)]

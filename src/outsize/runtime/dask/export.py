@@ -14,7 +14,7 @@ from jax import export
 
 from outsize.caching import Recent
 from outsize.errors import UnsupportedError
-from outsize.planner.cost import Loops
+from outsize.planner.cost import LoopIndices
 from outsize.planner.plan import Pass
 from outsize.runtime.kernels import kernels_of
 from outsize.runtime.kernels.base import KernelSet
@@ -34,7 +34,7 @@ class ExportedKernels:
     key: str
     is_wide: bool
     tiles: dict[tuple[int, ...], bytes]
-    merges: dict[tuple[Loops, StateShapes], bytes]
+    merges: dict[tuple[LoopIndices, StateShapes], bytes]
     # Custom calls that JAX does not promise to keep, so that only the same version may run them.
     unstable: frozenset[str]
 
@@ -117,13 +117,13 @@ class Received(CompiledKernels):
     def __init__(self, exported: ExportedKernels) -> None:
         super().__init__(exported.is_wide)
         self._exported = exported
-        self._merges: dict[tuple[Loops, StateShapes], Any] = {}
+        self._merges: dict[tuple[LoopIndices, StateShapes], Any] = {}
 
     def function(self, sizes: tuple[int, ...]) -> Traceable:
         loaded = load(self._exported.tiles[sizes])
         return loaded.call, _types(loaded.in_tree, loaded.in_avals)[0]
 
-    def merge(self, loops: Loops, earlier: list[State], later: list[State]) -> list[State]:
+    def merge(self, loops: LoopIndices, earlier: list[State], later: list[State]) -> list[State]:
         key = loops, _shapes(earlier)
         with self._compiling:
             if key not in self._merges:

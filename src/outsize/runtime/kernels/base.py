@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 import jax
 import numpy as np
 
-from outsize.planner.cost import Loops
+from outsize.planner.cost import LoopIndices
 from outsize.planner.plan import Pass
 from outsize.runtime.grid import Point
 from outsize.tiling.rules import State
@@ -41,7 +41,7 @@ class KernelSet(abc.ABC):
     def __getitem__(self, sizes: Point) -> Kernel:
         """Return the kernel for a size of tile. The last tile along each loop may be shorter."""
 
-    def merge(self, loops: Loops, earlier: list[State], later: list[State]) -> list[State]:
+    def merge(self, loops: LoopIndices, earlier: list[State], later: list[State]) -> list[State]:
         """Combine the states of the accumulators over ``loops``, from two consecutive ranges of tiles."""
         raise NotImplementedError
 

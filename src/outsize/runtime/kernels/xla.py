@@ -11,7 +11,7 @@ import numpy as np
 
 from outsize.caching import Recent
 from outsize.ir.graph import Value, needs_x64
-from outsize.planner.cost import LoopNest, Loops
+from outsize.planner.cost import LoopIndices, LoopNest
 from outsize.planner.plan import Pass
 from outsize.runtime import devices
 from outsize.runtime.codegen import Emitter, merge
@@ -96,10 +96,10 @@ class TracedKernels(CompiledKernels):
         carries = jax.eval_shape(kernel, positions, None, *reads)[2] if nest.carriers else []
         return kernel, [positions, carries, *reads]
 
-    def merge(self, loops: Loops, earlier: list[State], later: list[State]) -> list[State]:
+    def merge(self, loops: LoopIndices, earlier: list[State], later: list[State]) -> list[State]:
         return self._jitted_merge(loops, earlier, later)
 
-    def _merge(self, loops: Loops, earlier: list[State], later: list[State]) -> list[State]:
+    def _merge(self, loops: LoopIndices, earlier: list[State], later: list[State]) -> list[State]:
         accumulators = [self.nest.accumulators[i] for i in self.groups[loops]]
         return [merge(self.nest, *triple) for triple in zip(accumulators, earlier, later)]
 
