@@ -8,6 +8,12 @@ import pytest
 import zarr
 
 import outsize as oz
+from outsize.ir.graph import flatten
+from outsize.ir.tracing import trace
+from outsize.machine import Machine
+from outsize.planner.locations import ON_DISK
+from outsize.planner.pipeline import plan
+from outsize.planner.problem import Problem
 from tests.engine.helpers import normal, suggested_budget
 from tests.engine.programs import random_program
 
@@ -16,10 +22,10 @@ def traffic(f, arguments, budget):
     """The bytes that a plan moves, with its results on disk at every budget. None if it is refused."""
     types = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in arguments]
     try:
-        plan = oz.jit(f, budget=int(budget), out_spaces="disk").explain(*types)
+        made = oz.jit(f, budget=int(budget), out_spaces="disk").explain(*types)
     except (oz.BudgetError, oz.UnsupportedError):
         return None
-    return plan.bytes_read + plan.bytes_written
+    return made.bytes_read + made.bytes_written
 
 
 def assert_never_rises(f, arguments, budgets):
@@ -72,3 +78,13 @@ def test_a_refusal_blames_chunks_that_do_not_fit(tmp_path):
 def test_a_budget_beyond_the_machine_gets_a_warning():
     with pytest.warns(UserWarning, match="more than the .* of memory"):
         assert oz.jit(jnp.sum, budget="900TiB")(jnp.ones(3)) == 3
+
+
+@pytest.mark.parametrize("safety", [1, 3, 9])
+def test_a_loop_has_room_for_its_body_however_wary_the_planner_is(safety):
+    def f(x):
+        return jax.lax.fori_loop(0, 2, lambda _, u: u - jnp.roll(u, 3, 0) / u.sum(), x)
+
+    graph = flatten(trace(f, jax.ShapeDtypeStruct((10**6, 10), "float32")).jaxpr)
+    made = plan(graph, Problem((ON_DISK,), (ON_DISK,), Machine(2**24, safety=safety)))
+    assert made.passes[0].method == "loop of 2 turns"

@@ -43,7 +43,7 @@ def _branch(node: Node, operands: Sequence[Location], outer: Problem, planner: P
 
 
 def _loop(node: Node, operands: Sequence[Location], outer: Problem, planner: Planner) -> HostLoop:
-    loop, room = loop_signature(node.name, node.params), outer.machine.buffer
+    loop, room = loop_signature(node.name, node.params), outer.machine.buffer // outer.machine.safety
     budget = outer.machine.working - 2 * room  # the carries and the hoisted values wait in memory
     tested, constants, _, scanned = loop.split(operands)
     carries, graph = _homes(node.outputs[: loop.carried], room), flatten(loop.body)

@@ -112,7 +112,7 @@ class StreamSource(Source):
         self.layout = Layout(placement.order, self.cell or None, WORKSPACE)
 
     def read(self, start: Index, out: np.ndarray) -> None:
-        order = self.layout.order  # cells go in the order of the stream, since going back is dear
+        order = self.layout.order  # cells go in the order of the stream, since going back is slow
         out, strides = out.transpose(order), [self.placement.strides[axis] for axis in order]
         for corner, place in boxes.cut([start[k] for k in order], out.shape, [self.cell[k] for k in order]):
             size = out[place].shape

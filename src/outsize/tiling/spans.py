@@ -25,8 +25,8 @@ class Span(NamedTuple):
     """The range of indices that a tile needs along one axis, as an affine function of one loop.
 
     With its loop at offset ``o`` and a tile of size ``t``, it starts at ``scale * o + shift`` and has the
-    size ``scale * t + extra``. A negative scale runs backwards. With no loop it is ``[shift, shift +
-    extra)``.
+    size ``scale * t + extra``. A negative scale runs backwards. With no loop it has ``extra`` indices
+    from ``shift``.
 
         y = x               Span(shift=0, extra=0,  loop=0, scale=1)
         y = x[2:] - x[:-2]  Span(shift=0, extra=2,  loop=0, scale=1)   # a halo of 2
