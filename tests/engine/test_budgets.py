@@ -32,8 +32,9 @@ def assert_never_rises(f, arguments, budgets):
     moved = [traffic(f, arguments, budget) for budget in sorted(budgets)]
     planned = moved[moved.count(None) :]
     assert planned and None not in planned, moved
-    # The halos of tiles of other sizes, and the odd scalar, differ a little.
-    assert all(later <= 1.01 * min(planned[: i + 1]) for i, later in enumerate(planned[1:])), moved
+    # Tiles of other sizes have other halos, and what is less than a page may be read whole.
+    for least, later in zip(itertools.accumulate(planned, min), planned[1:]):
+        assert later - least <= max(least / 100, 4096), moved
 
 
 @pytest.mark.parametrize(

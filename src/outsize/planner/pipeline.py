@@ -23,6 +23,7 @@ _MOST_SAFETY = 9
 
 def plan(graph: Graph, problem: Problem) -> Plan:
     """Return a plan for a graph: one kernel if that fits, and otherwise passes over tiles."""
+    logger.debug("graph as traced:\n%r", graph)
     if _may_fit_whole(graph, problem):
         try:
             return _plan(graph, replace(problem, whole=True))
@@ -37,7 +38,7 @@ def _plan(source: Graph, problem: Problem) -> Plan:
     graph = choose_materialized(graph, problem)
     while True:  # a revision only adds stored values or takes them out of a fused region, so this ends
         graph = store_operands(graph, problem)
-        logger.debug("graph:\n%r", graph)
+        logger.debug("graph to be scheduled:\n%r", graph)
         try:
             schedule = fuse(graph, problem)
             if revised := insert_relayouts(schedule) or pin_rounding(schedule):

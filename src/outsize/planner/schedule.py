@@ -191,12 +191,7 @@ class _Scheduler:
             ):
                 break
         for node in best.members[1:] if best else ():
-            logger.debug(
-                "fusion of %r with %r taken: it shares the loops, and the pass saves %.3g s",
-                node,
-                seed,
-                most_saved,
-            )
+            logger.debug("fusion of %r with %r taken: it shares the loops of the best pass tried", node, seed)
         for node, reason in refused.items():
             logger.debug("fusion of %r with %r refused: %s", node, seed, reason)
         return best or self._candidate({seed: tiling_of(seed).full_domain()}, room), fastest
