@@ -1,5 +1,6 @@
 """More memory never costs more bytes, and the budget that a refusal names does."""
 
+import itertools
 import random
 
 import jax
