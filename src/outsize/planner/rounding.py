@@ -76,7 +76,7 @@ def _feeding(nodes: Sequence[Node], ends: Iterable[Value], flows: Collection[Flo
     marked = set(ends)
     for node in reversed(nodes):
         flow = tiling_of(node).flow
-        if flow is Flow.JUMPS or (flow in flows and not marked.isdisjoint(node.outputs)):
+        if flow in (Flow.JUMPS, Flow.BRANCHES) or (flow in flows and not marked.isdisjoint(node.outputs)):
             marked.update(filter(_is_float, node.inputs))
         elif node.name in ("scan", "while", "cond"):
             marked.update(_tested_inside(node))

@@ -48,7 +48,7 @@ def unroll(node: Node, context: RewriteContext) -> Proposal:
 def until_all_lanes_end(node: Node, context: RewriteContext) -> Proposal:
     # Under `vmap` the condition is an array, and the host can only test a scalar.
     loop = loop_signature(node.name, node.params)
-    if not (loop.condition and loop.condition.out_avals[0].shape):
+    if context.fits or not (loop.condition and loop.condition.out_avals[0].shape):
         return None
     return functools.partial(rebuild_while, _evaluate, loop)
 

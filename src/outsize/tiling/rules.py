@@ -28,6 +28,7 @@ class Flow(enum.Enum):
     ROUNDS = "rounds"  # one operation of basic arithmetic, which every kernel rounds alike
     SUMS = "sums"  # it is lost in the rounding of a long sum
     JUMPS = "jumps"  # it may change the result altogether, as in a comparison
+    BRANCHES = "branches"  # the same, and the results are computed floats, as in a loop that tests them
     SMOOTH = "smooth"  # it stays small
 
 
