@@ -3,7 +3,7 @@
 import functools
 import inspect
 import weakref
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -38,8 +38,9 @@ def can_key_a_cache(f: Any) -> bool:
     return True
 
 
-def _types_of(value: Any) -> Any:
-    return (type(value), *map(_types_of, value)) if isinstance(value, tuple) else type(value)
+def types_of(value: object) -> object:
+    """Return a key that tells apart equal values of different types, within tuples too."""
+    return (type(value), *map(types_of, value)) if isinstance(value, tuple) else type(value)
 
 
 @dataclass(frozen=True)
@@ -49,10 +50,10 @@ class Step:
     rule: Callable[..., Any]
     static: tuple[Any, ...]
     # 1, 1.0 and True are equal, but give different programs.
-    types: Hashable = field(init=False, repr=False)
+    types: object = field(init=False, repr=False)
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "types", _types_of(self.static))
+        object.__setattr__(self, "types", types_of(self.static))
 
 
 class Auxiliary:
@@ -62,17 +63,50 @@ class Auxiliary:
         self._name = name
         self._read: Callable[[], Any] = lambda: _NOT_CALLED
 
-    def __call__(self) -> Any:
+    def save(self) -> object:
+        """Return the state for `restore`, whether or not there is an output yet."""
         try:
-            value = self._read()
+            return self._read()
         except linear_util.StoreException:
-            value = _NOT_CALLED
-        if value is _NOT_CALLED:
+            return _NOT_CALLED
+
+    def restore(self, saved: object) -> None:
+        self._read = lambda: saved
+
+    def __call__(self) -> Any:
+        if (value := self.save()) is _NOT_CALLED:
             raise OutsizeError(
                 f"The auxiliary output of {self._name} was read before it was computed. "
                 "Call or trace the transformed function first."
             )
         return value
+
+
+def merge_aux(first: Auxiliary, second: Auxiliary) -> tuple[bool, Any]:
+    """Return whether ``first`` is the one of two auxiliary outputs that was filled, and that one's value.
+
+    This is for two functions of which exactly one runs, such as a function and its custom derivative.
+
+    >>> @transformation_with_aux
+    ... def counted(f, x):
+    ...     results = f(x)
+    ...     return results, len(results)
+    >>> (as_list, length), (as_set, distinct) = counted(list), counted(set)
+    >>> as_set([7, 7, 7]), merge_aux(length, distinct)
+    ({7}, (False, 1))
+    """
+    if not (isinstance(first, Auxiliary) and isinstance(second, Auxiliary)):
+        raise ArgumentError(
+            f"merge_aux was given {first!r} and {second!r}. "
+            "Pass two thunks from transformation_with_aux, without calling them."
+        )
+    has_first, has_second = (thunk.save() is not _NOT_CALLED for thunk in (first, second))
+    if has_first == has_second:
+        raise OutsizeError(
+            f"Of the auxiliary outputs of {first._name} and {second._name}, "
+            f"{'both are' if has_first else 'neither is'} filled. Call or trace exactly one of the functions."
+        )
+    return has_first, first() if has_first else second()
 
 
 @linear_util.transformation2

@@ -8,7 +8,9 @@ from typing import NamedTuple, TypeVar
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.extend.core import Primitive
 
+from outsize.ir.functions import ArgumentError
 from outsize.ir.graph import ArrayFunction, Graph, Node, Replacement, Value, rebuild
 from outsize.machine import MIB, Machine
 
@@ -50,11 +52,22 @@ R = TypeVar("R", bound=Rewrite)
 REWRITES: dict[str, list[Rewrite]] = {}
 
 
-def rewrite(*names: str) -> Callable[[R], R]:
+def rewrite(*primitives: Primitive | str) -> Callable[[R], R]:
     """Register a rewrite for the nodes of these primitives, after those that they have already.
 
-    The first line of its docstring, if it has one, goes into the manual's table of primitives.
+    It is called as ``function(node, context)``, and returns a `Replacement`, a JAX function of the node's
+    operands, `Declined`, or None if the node is not of its kind.
+
+    >>> @rewrite(Primitive("twice"))
+    ... def as_a_sum(node, context):
+    ...     return lambda x: x + x
     """
+    # The first line of a built-in rewrite's docstring goes into the manual's table of primitives.
+    if not primitives or not all(isinstance(p, Primitive | str) for p in primitives):
+        raise ArgumentError(
+            f'rewrite takes primitives or their names, as in @rewrite("sort"), not {primitives}.'
+        )
+    names = [p if isinstance(p, str) else p.name for p in primitives]
 
     def register(function: R) -> R:
         for name in names:
