@@ -199,3 +199,11 @@ def test_waiting_computes(wait):
 def test_a_mask_under_a_trace_is_left_to_jax():
     x = disk((3, 2))
     assert jax.eval_shape(lambda: x[np.array([True, False, True])]).shape == (2, 2)
+
+
+def test_the_constructor_points_to_open_and_from_numpy(tmp_path):
+    for path in "x.npy", tmp_path / "x.npy":
+        with pytest.raises(TypeError, match=r"oz\.open\('.*x\.npy'\)"):
+            oz.DiskArray(path)
+    with pytest.raises(oz.OutsizeError, match="from_numpy"):
+        oz.DiskArray(np.ones(3))

@@ -55,3 +55,10 @@ def test_a_disk_array_is_required(name):
     operands = [jnp.ones(2), 2.0][: 2 if name in ("add", "sub", "mul", "dot") else 1]
     with pytest.raises(TypeError, match=f"oz.{name} needs a DiskArray"):
         getattr(oz, name)(*operands)
+
+
+def test_dot_is_not_matmul_on_three_axes():
+    a = np.arange(18, dtype=np.float32).reshape(2, 3, 3)
+    x = oz.DiskArray.from_numpy(a)
+    np.testing.assert_array_equal(oz.dot(x, x), np.dot(a, a))
+    np.testing.assert_array_equal(x @ x, a @ a)

@@ -2,6 +2,7 @@
 
 import functools
 import html
+import os
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -46,6 +47,16 @@ class DiskArray(Tracer):
     _attracts_results = True  # whether results of its shape join it on disk
 
     def __init__(self, source: Source, dtype: Any = None) -> None:
+        if not isinstance(source, Source):
+            is_path = isinstance(source, str | os.PathLike)
+            fix = (
+                f"oz.open({os.fspath(source)!r})"
+                if is_path
+                else "oz.open(path) or DiskArray.from_numpy(array)"
+            )
+            raise ArgumentError(
+                f"A DiskArray is not made from a {type(source).__name__} directly. Use {fix}."
+            )
         self._hold(LazyValue(ShapedArray(source.shape, source.dtype if dtype is None else dtype), source))
 
     @classmethod

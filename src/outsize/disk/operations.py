@@ -69,7 +69,7 @@ def mul(a: Any, b: Any) -> Any:
 
 
 def dot(a: Any, b: Any) -> Any:
-    """``jax.numpy.dot`` as a `DiskArray`.
+    """``jax.numpy.dot`` as a `DiskArray`. With three axes or more it differs from ``a @ b``, which batches.
 
     >>> import outsize as oz
     >>> x = oz.DiskArray.from_numpy([[1, 2], [3, 4]])
