@@ -4,7 +4,7 @@ import inspect
 from collections import defaultdict
 from pathlib import Path
 
-from outsize.ir.compat import CALLS
+from outsize.ir.compat import CALLS, FUSED_CALL
 from outsize.planner import pipeline  # noqa: F401  It loads every rule and rewrite.
 from outsize.rewrites.registry import REWRITES
 from outsize.tiling.rules import RULES
@@ -12,7 +12,7 @@ from outsize.tiling.rules import RULES
 PAGE = Path(__file__).parents[1] / "docs" / "primitives.md"
 SURVEYED_JAX = (0, 12, 2)  # the newest release whose primitives are all on the page
 DRIVEN = {
-    "Inlined.": CALLS,
+    "Inlined.": CALLS - {FUSED_CALL},
     "Reads and writes of a function's own `jax.new_ref` become slices and updates.": ["get", "swap"],
     "Driven from Python if its operands are large, with each body planned once.": ["cond", "while"],
 }

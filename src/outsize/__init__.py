@@ -27,7 +27,7 @@ _HOMES = {
     ],
     "bounded": ["BoundedArray", "broadcast", "iota"],
     "disk.array": ["DiskArray"],
-    "disk.blocks": ["BlockParallelOp", "make_op"],
+    "disk.blocks": ["BlockParallelOp", "CustomOp", "make_op"],
     "disk.fused": ["fused"],
     "disk.mode": ["memory_budget", "set_memory_budget"],
     "disk.operations": ["add", "dot", "materialize", "mul", "square", "sub", "sum", "transpose"],
@@ -55,7 +55,7 @@ if typing.TYPE_CHECKING:
     )
     from outsize.bounded import BoundedArray, broadcast, iota
     from outsize.disk.array import DiskArray
-    from outsize.disk.blocks import BlockParallelOp, make_op
+    from outsize.disk.blocks import BlockParallelOp, CustomOp, make_op
     from outsize.disk.fused import fused
     from outsize.disk.mode import memory_budget, set_memory_budget
     from outsize.disk.operations import add, dot, materialize, mul, square, sub, sum, transpose
@@ -82,6 +82,7 @@ __all__ = [
     "BlockParallelOp",
     "BoundedArray",
     "BudgetError",
+    "CustomOp",
     "DiskArray",
     "OutsizeError",
     "ScaledArray",

@@ -191,3 +191,21 @@ def test_tasks_follow_the_workers_and_tiles_do_not(client, monkeypatch):
 def test_explain_says_that_a_sequential_pass_has_one_worker(client, x):
     plan = oz.jit(lambda x: jnp.cumsum(x[:, 0]), budget=BUDGET, cluster=client).explain(x)
     assert "sequential, on one worker" in str(plan) and plan.tasks == 1
+
+
+def test_a_custom_operation_runs_on_a_worker(client, x):
+    class ColumnSums(oz.CustomOp):
+        def output_type(self, x):
+            return jax.ShapeDtypeStruct(x.shape[1:], x.dtype), jax.ShapeDtypeStruct((), np.int32)
+
+        def memory(self, x):
+            return 2**15
+
+        def forward(self, out, x):
+            out[1][()] = os.getpid()
+            for first in range(0, len(x), 500):
+                out[0][:] += x[first : first + 500].sum(0)
+
+    sums, process = oz.jit(oz.make_op(ColumnSums), budget=BUDGET, cluster=client)(x)
+    assert_close(sums, data(20_001).sum(0))
+    assert process != os.getpid()

@@ -217,3 +217,48 @@ def test_make_op_needs_a_complete_subclass():
         oz.make_op(Product())
     with pytest.raises(TypeError, match="forward_block and index_map and output_shape"):
         oz.make_op(oz.BlockParallelOp)
+
+
+class Mean(oz.BlockParallelOp):
+    """The mean along an axis."""
+
+    def __init__(self, axis, length, scale):
+        self.axis, self.length, self.scale = axis, length, scale
+
+    @classmethod
+    def from_inputs(cls, x, axis=-1, scale=1.0):
+        return cls(axis % x.ndim, x.shape[axis], scale)
+
+    def output_shape(self, x):
+        return x[: self.axis] + x[self.axis + 1 :]
+
+    def index_map(self, out_idx):
+        before, after = out_idx[: self.axis], out_idx[self.axis :]
+        return [((*before, k, *after),) for k in range(self.grids[0][self.axis])]
+
+    def forward_block(self, x):
+        return self.scale * x.sum(self.axis) / self.length
+
+
+@pytest.mark.parametrize(("shape", "axis"), [((70, 40), -1), ((33, 64), 0)])
+def test_an_operation_is_built_from_its_inputs(shape, axis):
+    op, x = oz.make_op(Mean), disk(shape)
+    got = with_gradients(lambda x, scale: op(x, axis=axis, scale=scale))(x, 2.0)
+    assert_close(got, in_memory(with_gradients(lambda x, scale: scale * x.mean(axis)), x, 2.0))
+
+
+def test_from_inputs_must_give_an_instance():
+    op = oz.make_op(type("Broken", (Mean,), {"from_inputs": classmethod(lambda cls, x: None)}))
+    with pytest.raises(oz.OutsizeError, match=r"Broken\.from_inputs returned None"):
+        op(jnp.ones(3))
+
+
+def test_the_docstring():
+    assert oz.make_op(Mean).__doc__ == "The mean along an axis."
+    assert oz.make_op(Mean, doc="An average.").__doc__ == "An average."
+
+    class Documented(Product):
+        def __init__(self, doc):
+            super().__init__(len(doc))
+
+    assert oz.make_op(Documented, doc="four")(jnp.ones(1), jnp.ones(1)).tolist() == [4]

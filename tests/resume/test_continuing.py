@@ -107,3 +107,34 @@ def test_64_bit_state_is_kept_whole(tmp_path, interrupter):
         resumable = oz.jit(lambda x: x.sum(), budget=BUDGET, resume=tmp_path)
         assert interrupter.attempt(3, resumable, oz.DiskArray.from_numpy(numbers)) is None
         assert int(resumable(oz.DiskArray.from_numpy(numbers))) == numbers.sum()
+
+
+def test_a_custom_operation_starts_again_and_is_known_by_its_options(x, tmp_path, interrupter):
+    presses = [KeyboardInterrupt]
+
+    class AddTwice(oz.CustomOp):
+        def __init__(self, scale):
+            self.scale = scale
+
+        def output_type(self, x):
+            return x
+
+        def memory(self, x):
+            return 2**14
+
+        def forward(self, out, x):
+            for turn in range(2):
+                for first in range(0, len(x), 100):
+                    out[first : first + 100] += self.scale * x[first : first + 100]
+                if presses and not turn:
+                    raise presses.pop()
+
+    def resumable(scale):
+        op = oz.make_op(AddTwice, scale=scale)
+        return oz.jit(lambda x: op(x - x.mean(0)), budget=BUDGET, resume=tmp_path / "state")
+
+    with pytest.raises(KeyboardInterrupt):
+        resumable(3)(x)
+    with pytest.raises(oz.StorageError, match="different program"):
+        resumable(4)(x)
+    assert_close(resumable(3)(x), 6 * (data() - data().mean(0)))

@@ -4,11 +4,12 @@ import dataclasses
 import functools
 import os
 import weakref
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import jax
 import numpy as np
+from jax import api_util
 from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
 
 from outsize.api import wrapped
@@ -22,7 +23,9 @@ from outsize.engine.options import CallOptions
 from outsize.engine.profile import Profile, profiled
 from outsize.engine.settings import Size, parse_budget, parse_size
 from outsize.ir.arguments import split_static
-from outsize.ir.functions import ArgumentError
+from outsize.ir.epoch import pins_results
+from outsize.ir.functions import ArgumentError, transformation
+from outsize.ir.spaces import is_about_spaces, unpinned
 from outsize.ir.tracing import Program, trace
 from outsize.planner.plan import Plan
 from outsize.runtime.monitors import Monitor
@@ -53,6 +56,16 @@ def _is_ordinary(leaf: object) -> bool:
     return not isinstance(leaf, DiskArray)
 
 
+def _types_of(leaves: Sequence[object]) -> Hashable:
+    return tuple(map(api_util.shaped_abstractify, leaves))
+
+
+@transformation
+def _with_unpinned_arguments(f: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    args, kwargs = jax.tree.map(unpinned, (args, kwargs))
+    return f(*args, **kwargs)
+
+
 class Jitted:
     """A function that runs within a budget. See `jit`."""
 
@@ -73,6 +86,7 @@ class Jitted:
         self._donates = plain["donate_argnums"] is not None or plain["donate_argnames"] is not None
         self._plain = jax.jit(f, **plain)
         self._may_run_whole = self._out_spaces is None and ours["resume"] is None and ours["cluster"] is None
+        self._mixing: set[Hashable] = set()  # the types of arguments whose memory spaces the function mixes
         # For each program and budget: one plain `jax.jit` of it if that fits, and otherwise None.
         self._whole: weakref.WeakKeyDictionary[Program, dict[int, Callable[..., Any] | None]] = (
             weakref.WeakKeyDictionary()
@@ -94,6 +108,20 @@ class Jitted:
             leaves = jax.tree.leaves(arguments := jax.tree.map(_opened, arguments))
         return with_stand_ins(f), arguments, leaves
 
+    def _trace(self, f: Callable[..., Any], arguments: Any, leaves: list[Any]) -> Program:
+        """Trace as ``jax.jit`` does, or if that refuses to mix memory spaces, with all arrays in one."""
+        args, kwargs = arguments
+        if not (self._mixing and _types_of(leaves) in self._mixing):
+            try:
+                return trace(f, *args, **kwargs)
+            except (TypeError, ValueError) as error:
+                if not is_about_spaces(error):
+                    raise
+        with pins_results(False):
+            program = trace(_with_unpinned_arguments(f), *args, **kwargs)
+        self._mixing.add(_types_of(leaves))
+        return program
+
     def _bind(self, program: Program, leaves: list[Any]) -> tuple[BoundCall, Callable[[Sequence[Any]], Any]]:
         """Return the call for the engine, and what makes the function's result from that call's."""
         program, asked, finish = wrapped.prepare(self._out_spaces, program)
@@ -103,7 +131,7 @@ class Jitted:
         f, arguments, leaves = self._split(args, kwargs)
         if is_staging() or any(map(_is_traced, leaves)):
             return self._plain(*args, **kwargs)
-        program = trace(f, *arguments[0], **arguments[1])
+        program = self._trace(f, arguments, leaves)
         if self._may_run_whole and all(map(_is_ordinary, leaves)):
             known, budget = self._whole.setdefault(program, {}), self._budget or settings.current().budget
             if budget not in known:
@@ -145,8 +173,8 @@ class Jitted:
         >>> len(plan.passes), plan.bytes_read
         (1, 400000000000)
         """
-        f, (args, kwargs), leaves = self._split(args, kwargs)
-        return self._bind(trace(f, *args, **kwargs), leaves)[0].explain(self._options())
+        f, arguments, leaves = self._split(args, kwargs)
+        return self._bind(self._trace(f, arguments, leaves), leaves)[0].explain(self._options())
 
     def profile(self, /, *args: Any, **kwargs: Any) -> Profile:
         """Run the call once, and return its ``result`` with what it read, wrote and took.
@@ -157,12 +185,12 @@ class Jitted:
         >>> float(profile.result), profile.bytes_read, profile.bytes_written
         (800000.0, 3200000, 0)
         """
-        f, (args, kwargs), leaves = self._split(args, kwargs)
+        f, arguments, leaves = self._split(args, kwargs)
         if is_staging() or any(map(_is_traced, leaves)):
             raise ArgumentError(
                 "profile runs the call, so it cannot be used while JAX is tracing a function."
             )
-        program = trace(f, *args, **kwargs)
+        program = self._trace(f, arguments, leaves)
         return profiled(lambda watch: self._run(program, leaves, watch))
 
 

@@ -29,6 +29,7 @@ from outsize.engine.placement import (
     shapes_for_disk,
 )
 from outsize.errors import UnsupportedError
+from outsize.ir.spaces import placed_like
 from outsize.machine import Machine
 
 _LONGEST_LAZY_CALL = 64  # equations
@@ -72,7 +73,7 @@ def apply(primitive: Primitive, args: Sequence[Any], params: dict[str, Any]) -> 
         is_placed = any(
             result.region_space in (MemorySpace.DISK, MemorySpace.HOST) for result in traits.results
         )
-        if not (shapes or is_large or is_placed) or any(map(_is_sharded, args)):
+        if not (shapes or is_large or is_placed or traits.is_external) or any(map(_is_sharded, args)):
             return bypass.evaluate(primitive, args, params)
     if traits is None:
         raise UnsupportedError(
@@ -139,8 +140,8 @@ def _results(call: Call, args: Sequence[Any], spaces: list[Target], machine: Mac
     }
     computed = lazy.compute(wanted, [step]) if wanted or traits.has_effects else {}
     results = [
-        DiskArray._of(contents) if space is MemorySpace.DISK else _typed(computed[contents], contents.aval)
-        for contents, space in zip(promised, spaces)
+        DiskArray._of(contents) if space is MemorySpace.DISK else _typed(computed[contents], aval)
+        for contents, space, aval in zip(promised, spaces, traits.out_avals)
     ]
     if len(operands) == len(results) == 1 and spaces == [MemorySpace.DEVICE]:
         extremes.note(call, operands[0], results[0])
@@ -155,7 +156,9 @@ def _own_copy(operand: Any, aval: jax.core.ShapedArray) -> Any:
 
 
 def _typed(result: Any, aval: jax.core.ShapedArray) -> Any:
-    if not isinstance(result, jax.Array) or jax.typeof(result).weak_type == aval.weak_type:
+    if not isinstance(result, jax.Array):
         return result
-    params = {"new_dtype": aval.dtype, "weak_type": aval.weak_type, "sharding": None}
-    return lax.convert_element_type_p.bind(result, **params)
+    if jax.typeof(result).weak_type != aval.weak_type:
+        params = {"new_dtype": aval.dtype, "weak_type": aval.weak_type, "sharding": None}
+        result = lax.convert_element_type_p.bind(result, **params)
+    return placed_like(result, aval)

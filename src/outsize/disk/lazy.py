@@ -22,6 +22,7 @@ from outsize.engine.options import CallOptions
 from outsize.engine.placement import MemorySpace, ResultRequest, Target, shapes_for_disk
 from outsize.ir.primitives import rounded_p
 from outsize.ir.pruning import dce
+from outsize.ir.spaces import unpinned
 from outsize.ir.staging import trace_flat
 from outsize.ir.tracing import Program
 from outsize.machine import Machine
@@ -46,7 +47,7 @@ class LazyOp:
 
     def promise(self) -> list[LazyValue]:
         """The results, none of them computed yet."""
-        results = [LazyValue(aval, step=self) for aval in self.call.traits.out_avals]
+        results = [LazyValue(unpinned(aval), step=self) for aval in self.call.traits.out_avals]
         self._results = [weakref.ref(result) for result in results]
         return results
 
@@ -155,7 +156,7 @@ def _executable(key: Any, finish: Callable[..., Any] = lambda *results: results)
             with source_info_util.user_context(call.traceback):
                 adds = not _SUMS.isdisjoint(call.traits.primitives)
                 given = [_as_rounded(values[i]) if adds and i in products else values[i] for i in operands]
-                values.update(enumerate(bind(call.primitive, call.params, *given), first))
+                values.update(enumerate(map(unpinned, bind(call.primitive, call.params, *given)), first))
             is_product = not _PRODUCTS.isdisjoint(call.traits.primitives)
             if is_product or (not adds and not products.isdisjoint(operands)):
                 products.update(range(first, first + len(call.traits.out_avals)))

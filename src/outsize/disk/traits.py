@@ -12,10 +12,11 @@ from jax.extend.core import ClosedJaxpr, Primitive
 from jax.extend.core.primitives import jit_p
 
 from outsize.engine.placement import ResultType, result_types
+from outsize.external.base import has_external_op
 from outsize.ir.graph import flatten, peak_bytes
 from outsize.ir.staging import trace_flat
 
-_EXPENSIVE = frozenset(["conv_general_dilated", "dot_general", "fft", "scan", "sort", "while"])
+_EXPENSIVE = frozenset(["conv_general_dilated", "custom_op", "dot_general", "fft", "scan", "sort", "while"])
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,6 +29,7 @@ class Traits:
     primitives: frozenset[str]
     length: int  # the number of equations, with calls inlined
     has_effects: bool
+    is_external: bool  # it has a step that the engine must run, however small its arrays
     peak: int  # the most bytes that it allocates if nothing is fused
     growth: int  # the bytes of the largest result, if that is larger than every operand
 
@@ -57,6 +59,7 @@ def _traits_of(jaxpr: ClosedJaxpr) -> Traits:
         primitives=frozenset(node.name for node in graph.nodes),
         length=len(graph.nodes),
         has_effects=bool(jaxpr.effects),
+        is_external=has_external_op(jaxpr),
         peak=peak_bytes(graph),
         growth=largest if all(value.nbytes < largest for value in graph.inputs) else 0,
     )

@@ -1,11 +1,13 @@
 """Planning and running a traced program on stored arrays."""
 
+import contextlib
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 import jax
 import numpy as np
+from jax.core import ShapedArray
 from jax.extend.core import ClosedJaxpr
 from jax.typing import ArrayLike
 
@@ -14,8 +16,9 @@ from outsize.engine.options import Allowance, CallOptions, allowance_for
 from outsize.engine.outputs import Destination, OutputFiles
 from outsize.engine.placement import MemorySpace, ResultRequest, Target, place_results, result_types
 from outsize.errors import BudgetError, UnsupportedError
-from outsize.ir.graph import Graph, Value, flatten
+from outsize.ir.graph import Graph, flatten
 from outsize.ir.pruning import dce
+from outsize.ir.spaces import placed_like
 from outsize.ir.tracing import Program
 from outsize.planner.budgets import best_plan
 from outsize.planner.locations import IN_MEMORY, ON_DISK, Location, Medium
@@ -32,6 +35,13 @@ from outsize.storage import Layout, MemorySink, MemorySource, Sink, Source
 Operand = Source | ArrayLike | jax.ShapeDtypeStruct  # the last stands for a file, and can only be planned for
 Result = Source | jax.Array | np.ndarray
 _MOST_PLANS = 32
+
+
+@contextlib.contextmanager
+def _compiling() -> Iterator[None]:
+    """Leave whatever trace the caller is in. Kernels are compiled even if the caller has disabled `jit`."""
+    with jax.core.eval_context(), jax.disable_jit(False):
+        yield
 
 
 class Executable:
@@ -52,6 +62,7 @@ class Executable:
         constants = {value: array for value, array in graph.constants.items() if value not in closed}
         self.graph = Graph([*graph.inputs, *closed], graph.nodes, graph.outputs, constants)
         self.closed_over, self.results = list(closed.values()), result_types(graph)
+        self._result_avals = jaxpr.out_avals
         self._plans: Recent[Plan] = Recent(_MOST_PLANS)
 
     def explain(self, operands: Sequence[Operand], request: ResultRequest, options: CallOptions) -> Plan:
@@ -71,7 +82,7 @@ class Executable:
     ) -> list[Result]:
         """Return the results: a source for each that is in a file, and an array for each other."""
         outputs, backend = self.graph.outputs, options.backend()
-        with options.checkpointer() as checkpointer, jax.core.eval_context(), OutputFiles() as files:
+        with options.checkpointer() as checkpointer, _compiling(), OutputFiles() as files:
             inputs = [as_stored(x, value.dtype) for x, value in zip(operands, self.graph.inputs, strict=True)]  # type: ignore[arg-type]
             checkpointer.claim(self.graph, inputs, bool(options.workers))
             allowance = self._allowance(request, options, checkpointer)
@@ -90,7 +101,8 @@ class Executable:
             stored = Executor(plan, options.scratch, backend, checkpointer, monitors)(inputs, sinks | on_host)
             given: dict[int, Result] = {**files.publish(), **{i: sink.array for i, sink in on_host.items()}}
             return [
-                given[i] if x is None else _presented(x, outputs[i], targets[i]) for i, x in enumerate(stored)
+                given[i] if x is None else _presented(x, self._result_avals[i], targets[i])
+                for i, x in enumerate(stored)
             ]
 
     def _allowance(
@@ -132,7 +144,7 @@ class Executable:
 
         def make() -> Plan:
             try:
-                with jax.core.eval_context():
+                with _compiling():
                     return best_plan(self.graph, lambda budget: placed(budget)[0], allowance.machine.budget)
             except (BudgetError, UnsupportedError) as error:
                 raise type(error)(f"{error} {allowance.caveat}".strip()) from None
@@ -170,12 +182,14 @@ def _result_location(target: Target, sink: Sink | None, is_streamed: bool) -> Lo
     return ON_DISK if target is MemorySpace.DISK else IN_MEMORY
 
 
-def _presented(stored: Stored, value: Value, target: Target) -> Result:
+def _presented(stored: Stored, aval: ShapedArray, target: Target) -> Result:
     if target is MemorySpace.DISK:
         return stored
     array = (
-        arrays.to_device(stored.array, value.dtype)
+        arrays.to_device(stored.array, aval.dtype)
         if isinstance(stored, MemorySource)
-        else arrays.load(stored, value.dtype)
+        else arrays.load(stored, aval.dtype)
     )
-    return np.asarray(array) if target is MemorySpace.HOST and isinstance(value.dtype, np.dtype) else array
+    if target is MemorySpace.HOST and isinstance(aval.dtype, np.dtype):
+        return np.asarray(array)
+    return placed_like(array, aval)

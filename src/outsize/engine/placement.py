@@ -55,13 +55,21 @@ def for_disk(x: jax.Array) -> jax.Array:
     return checkpoint_name(x, _FOR_DISK)
 
 
+def _before_pinning(value: Value) -> Value:
+    """Look through the transfer by which a region sends a result to pinned host memory."""
+    node = value.node
+    if node and node.name == "device_put" and node.params["devices"][value.index] == jax.memory.Space.Host:
+        return node.inputs[value.index]
+    return value
+
+
 def result_types(graph: Graph) -> tuple[ResultType, ...]:
     def described(value: Value) -> ResultType:
         is_marked = bool(value.node and value.node.name == "name" and value.node.params["name"] == _FOR_DISK)
         return ResultType(
             value.shape,
             value.nbytes,
-            space_name(named_space(value)),
+            space_name(named_space(_before_pinning(value))),
             is_marked,
             value.dtype != jax.dtypes.float0,
         )

@@ -6,11 +6,14 @@ from typing import ClassVar, NamedTuple, Self
 
 from jax import Array
 from jax.core import ShapedArray
-from jax.extend.core import Primitive
+from jax.extend import source_info_util
+from jax.extend.core import ClosedJaxpr, Primitive, jaxprs_in_params
 
 from outsize.ir.graph import DType, Node, Value
 from outsize.ir.primitives import internal_primitive
 from outsize.storage import Sink, Source
+
+source_info_util.register_exclusion(__file__)  # so that a plan gives the user's line
 
 
 class Traffic(NamedTuple):
@@ -61,6 +64,15 @@ OPERATIONS: dict[str, type[Operation]] = {}
 class ExternalOp(Operation):
     """An operation that computes new arrays in stages. One of its tasks may hold ``memory`` bytes."""
 
+    @property
+    def label(self) -> str:
+        """What a plan calls it."""
+        return self.name.replace("_", " ")
+
+    def least_memory(self) -> int | None:
+        """Return the bytes that a task cannot do without, or None if it adapts to whatever it is given."""
+        return None
+
     @abc.abstractmethod
     def cost(self, operands: Sequence[Value], results: Sequence[Value], memory: int) -> Traffic: ...
 
@@ -84,6 +96,15 @@ class View(Operation):
 
 def operation_of(node: Node) -> Operation | None:
     return node.params["op"] if node.name in OPERATIONS and "op" in node.params else None
+
+
+def has_external_op(jaxpr: ClosedJaxpr) -> bool:
+    """Return True if a jaxpr has an external operation at any depth, as one of a user's may be."""
+    return any(
+        (eqn.primitive.name in OPERATIONS and "op" in eqn.params)
+        or any(map(has_external_op, jaxprs_in_params(eqn.params)))
+        for eqn in jaxpr.eqns
+    )
 
 
 def is_view(node: Node | None) -> bool:

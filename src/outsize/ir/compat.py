@@ -1,18 +1,24 @@
 """Every difference between the supported versions of JAX."""
 
-from collections.abc import Mapping
-from typing import Any
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
 
 import jax
 from jax.extend.core import ClosedJaxpr, JaxprEqn
+from jax.extend.mlir.dialects.func import FuncOp
+from jax.interpreters import mlir
+
+T = TypeVar("T")
 
 # On the CPU, a large maximum or minimum may pass over a NaN.
 REDUCTIONS_DROP_NAN = jax.__version_info__ < (0, 12)
 
+FUSED_CALL = "outsize_fused_call"
 # Primitives that only call a jaxpr.
 CALLS = frozenset({
     "call", "closed_call", "composite", "custom_jvp_call", "custom_vjp_call", "custom_vmap_call",
-    "eval_jaxpr", "jit", "remat2",
+    "eval_jaxpr", "jit", "remat2", FUSED_CALL,
 })  # fmt: skip
 
 
@@ -32,6 +38,19 @@ def scan_counts(params: Mapping[str, Any]) -> tuple[int, int]:
         return params["num_consts"], params["num_carry"]
     constants, carried, _ = params["ft_in"].unpack()
     return len(constants), len(carried)
+
+
+def lower_to_function(module: mlir.ModuleContext, name: str, jaxpr: ClosedJaxpr) -> FuncOp:
+    """Add a jaxpr that has no effects to a module, as a function. Newer versions ask for more types."""
+    types = {"in_avals": jaxpr.in_avals}
+    if "out_avals" in inspect.signature(mlir.lower_jaxpr_to_fun).parameters:
+        types["out_avals"] = jaxpr.out_avals
+    return mlir.lower_jaxpr_to_fun(module, name, jaxpr, (), num_const_args=0, **types)
+
+
+def dce_rule(rule: Callable[[list[bool], JaxprEqn], T]) -> Callable[..., T]:
+    """Adapt ``rule(used_outputs, eqn)``. Newer versions pass which operands are live between the two."""
+    return lambda used_outputs, *rest: rule(used_outputs, rest[-1])
 
 
 def lowered(traced: Any) -> ClosedJaxpr:

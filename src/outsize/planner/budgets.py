@@ -8,6 +8,7 @@ from dataclasses import replace
 
 from outsize import meter
 from outsize.errors import BudgetError, OutsizeError, UnsupportedError, format_bytes
+from outsize.external.base import ExternalOp, operation_of
 from outsize.ir.graph import Graph
 from outsize.planner.bounds import TileOp
 from outsize.planner.locations import Medium
@@ -133,6 +134,11 @@ def _refusal(error: TooLarge, graph: Graph, problem: Problem, advice: str) -> Ou
         )
     if node is None:
         return BudgetError(f"The budget of {budget} is too small for any work. {advice}")
+    if isinstance(op := operation_of(node), ExternalOp) and op.least_memory() is not None:
+        return BudgetError(
+            f"The budget of {budget} is too small for {op.label}: with the memory that it "
+            f"declares, its step needs {format_bytes(error.needed)}. {advice}"
+        )
     if error.chunked:
         value, chunks = error.chunked[0], error.chunked[1].chunks or ()
         return BudgetError(

@@ -36,9 +36,19 @@ def make_steps(schedule: Schedule, problem: Problem, planner: Planner) -> Plan:
             return plan_control_flow(item, list(map(estimator.locate, item.inputs)), problem, planner)
         if not isinstance(op, ExternalOp):
             return ViewStep(nodes=[item], inputs=item.inputs, outputs=item.outputs)
-        scratch = op.cost(item.inputs, item.outputs, memory).scratch_peak
+        held, staging = memory, 0
+        if (least := op.least_memory()) is not None:
+            places = map(estimator.locate, (*item.inputs, *item.outputs))
+            staging = max(p.workspace if p.chunks else min(p.workspace, problem.machine.row) for p in places)
+            held = max(memory, least + staging)
+        scratch = op.cost(item.inputs, item.outputs, held - staging).scratch_peak
         return ExternalStep(
-            nodes=[item], inputs=item.inputs, outputs=item.outputs, memory=memory, scratch_bytes=scratch
+            nodes=[item],
+            inputs=item.inputs,
+            outputs=item.outputs,
+            memory=held,
+            staging=staging,
+            scratch_bytes=scratch,
         )
 
     return Plan(
@@ -64,7 +74,7 @@ def _with_traffic(step: ExternalStep, plan: Plan) -> ExternalStep:
     def on_disk(value: Value) -> bool:
         return plan.locations.get(value, IN_MEMORY).medium is not Medium.MEMORY
 
-    moved = step.op.cost(step.inputs, step.outputs, step.memory)
+    moved = step.op.cost(step.inputs, step.outputs, step.task_memory)
     read = sum(nbytes for nbytes, value in zip(moved.operands, step.inputs) if on_disk(value))
     written = sum(value.nbytes for value in step.outputs if on_disk(value))
     return replace(step, bytes_read=moved.scratch + read, bytes_written=moved.scratch + written)

@@ -5,7 +5,7 @@ import math
 from collections import Counter
 from collections.abc import Hashable, Mapping
 
-from outsize.external.base import View, equal_view, is_view, operation_of
+from outsize.external.base import View, equal_view, has_external_op, is_view, operation_of
 from outsize.ir.control_flow import loop_signature
 from outsize.ir.graph import (
     Builder,
@@ -13,6 +13,7 @@ from outsize.ir.graph import (
     Node,
     Policy,
     Value,
+    bodies,
     inner_bytes,
     rebuild,
     same_type,
@@ -64,8 +65,12 @@ def _is_free_to_copy(node: Node) -> bool:
 
 def _is_step(node: Node, problem: Problem) -> bool:
     """Return True for an external operation, and for control flow that is too large for one kernel."""
-    if problem.whole or node.name not in ("scan", "while", "cond"):
+    if node.name not in ("scan", "while", "cond"):
         return operation_of(node) is not None
+    if any(map(has_external_op, bodies(node))):  # which no kernel can run
+        return True
+    if problem.whole:
+        return False
     if node.name != "scan":
         return (
             sum(v.nbytes for v in (*node.inputs, *node.outputs)) + inner_bytes(node) > problem.machine.branch

@@ -117,9 +117,19 @@ class Pass(Step):
 class ExternalStep(Step):
     """An external operation, such as a sort or a lookup of rows."""
 
+    staging: int = 0  # the part of ``memory`` that is set aside for reading and writing files
+
+    @property
+    def task_memory(self) -> int:
+        return self.memory - self.staging
+
     @property
     def op(self) -> ExternalOp:
         return self.nodes[0].params["op"]
+
+    @property
+    def how(self) -> str:
+        return self.op.label
 
 
 @dataclass(eq=False, kw_only=True)
@@ -246,7 +256,8 @@ class Plan:
     @property
     def is_one_call(self) -> bool:
         """Whether the whole program fits in memory at once, and touches no file."""
-        return self.fits and all(location.medium is Medium.MEMORY for location in self.locations.values())
+        is_in_memory = all(location.medium is Medium.MEMORY for location in self.locations.values())
+        return self.fits and is_in_memory and not any(isinstance(s, ExternalStep) for s in self.all_steps())
 
     def numbered(self, prefix: str = "") -> Iterator[tuple[str, Step, "Plan"]]:
         """Yield the passes with their numbers and their plans. Those inside pass 3 are 3a.1, 3a.2..."""

@@ -11,6 +11,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from outsize.ir.graph import DType, Value
+from outsize.ir.spaces import is_pinned
 from outsize.runtime import devices
 from outsize.storage import MemorySink, MemorySource, Scratch, ScratchArray, Sink, Source
 from outsize.storage.blocks import host_dtype, read_block
@@ -40,6 +41,8 @@ class ScratchFiles:
 
 def as_stored(array: Source | ArrayLike, dtype: DType, name: str = "An argument") -> Stored:
     """Return any array as a value of a run."""
+    if isinstance(array, jax.Array) and is_pinned(array):  # kernels take arrays from the device's memory only
+        return MemorySource(to_host(array), name)
     if isinstance(array, Source | jax.Array):
         return array
     return MemorySource(array if isinstance(array, np.ndarray) else np.asarray(array, dtype), name)

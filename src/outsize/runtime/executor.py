@@ -168,7 +168,7 @@ class Executor:
         return [readable(sinks[i]) if i in sinks else state.results[i] for i in range(len(step.outputs))]
 
     def _external(self, frame: Frame, step: ExternalStep, operands: list[Stored]) -> list[Stored]:
-        stages = step.op.stages(step.inputs, step.outputs, step.memory)
+        stages = step.op.stages(step.inputs, step.outputs, step.task_memory)
         known = dict(zip(step.inputs, operands))
         results = {value: self._sink(frame, step, i) for i, value in enumerate(step.outputs)}
         last_use = {

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import JaxprEqn
 
+from outsize.ir.spaces import is_transfer
 from outsize.scaled.array import assemble
 from outsize.scaled.exponents import factor
 from outsize.scaled.formats import E8M0, is_float
@@ -29,6 +30,12 @@ def _identity(scaler: Scaler, eqn: JaxprEqn, x: ScaledValue) -> Any:
     if x.narrow is None:
         return scaler.decline(eqn, x)
     return x if x.wide is None else replace(x, wide=evaluate(eqn, [x])[0])
+
+
+@Scaler.rule("device_put")
+def _transfer(scaler: Scaler, eqn: JaxprEqn, *operands: Any) -> Any:
+    # Data in another memory space could not be combined with its scale.
+    return operands if all(map(is_transfer, eqn.params["devices"])) else scaler.decline(eqn, *operands)
 
 
 def _gained(scaler: Scaler, result: ScaledValue, x: Any, scalar: Any, divide: bool = False) -> ScaledValue:

@@ -1,4 +1,4 @@
-"""The class that defines a block operation, and the function that is made from it."""
+"""The class that defines a block operation, and the function that is made from a user's class."""
 
 import abc
 import functools
@@ -7,18 +7,24 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import numpy as np
 
+from outsize.disk.array import from_reader
+from outsize.disk.blocks.base import UserOp
+from outsize.disk.blocks.custom import CustomOp, apply_custom
 from outsize.disk.blocks.loops import Loops
-from outsize.disk.blocks.schedule import Shape
+from outsize.disk.blocks.schedule import BlockError, Shape
 from outsize.disk.mode import switched_on
 from outsize.engine import settings
 from outsize.engine.placement import for_disk
 from outsize.ir.functions import ArgumentError
+from outsize.ir.spaces import unpinned
+from outsize.storage import is_reader
 
 _LARGEST_BLOCK = 4 * 2**20
 
 
-class BlockParallelOp(abc.ABC):
+class BlockParallelOp(UserOp):
     """An operation that is defined block by block. Subclass it, and pass the subclass to `make_op`.
 
     Blocks have one length along every axis, chosen from the budget; the last along an axis may be shorter.
@@ -59,10 +65,13 @@ class BlockParallelOp(abc.ABC):
         return jax.vjp(self.forward_block, *blocks)[1](d_out_block)
 
 
-def make_op(cls: type[BlockParallelOp], /, **options: Any) -> Callable[..., Any]:
-    """A function that applies a `BlockParallelOp` to arrays of any size within the budget.
+def make_op(
+    cls: type[BlockParallelOp | CustomOp], /, *, doc: str | None = None, **options: Any
+) -> Callable[..., Any]:
+    """Return a function that applies a `BlockParallelOp` or a `CustomOp` to arrays of any size.
 
-    Keyword arguments, given here or to the function, go to the constructor. They may be traced.
+    Its docstring is ``doc``, or else the class's. Other keyword arguments, given here or to the function, go
+    to ``cls.from_inputs``, and by default to the constructor. Those of a `BlockParallelOp` may be traced.
 
     >>> import outsize as oz
     >>> class Scale(oz.BlockParallelOp):
@@ -77,18 +86,33 @@ def make_op(cls: type[BlockParallelOp], /, **options: Any) -> Callable[..., Any]
     >>> oz.make_op(Scale)(oz.DiskArray.from_numpy([1, 2]), factor=3).tolist()
     [3, 6]
     """
-    if not (isinstance(cls, type) and issubclass(cls, BlockParallelOp)):
-        raise ArgumentError(f"make_op takes a subclass of BlockParallelOp, and was given {cls!r}.")
+    if not (isinstance(cls, type) and issubclass(cls, BlockParallelOp | CustomOp)):
+        raise ArgumentError(
+            f"make_op takes a subclass of BlockParallelOp or CustomOp, and was given {cls!r}."
+        )
     if inspect.isabstract(cls):
         raise ArgumentError(f"{cls.__name__} must define {' and '.join(sorted(cls.__abstractmethods__))}.")
-    has_own_backward = cls.backward_block is not BlockParallelOp.backward_block
+    if doc is not None and "doc" in inspect.signature(cls.__init__).parameters:
+        options["doc"], doc = doc, None  # the class's own option of that name comes first
 
     @functools.lru_cache(maxsize=32, typed=True)
     def jitted(block_bytes: int, /, **static: Any) -> Callable[..., Any]:
         def run(inputs: Any, traced: Any) -> Any:
-            loops = Loops(functools.partial(cls, **static), inputs, traced, block_bytes, has_own_backward)
-            result = loops.differentiable()(inputs, traced)
-            return for_disk(result) if result.ndim else result
+            inputs = tuple(map(unpinned, inputs))
+            types = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in inputs]
+            construct = functools.partial(_construct, cls, *types)
+            if issubclass(cls, CustomOp):
+                # The work may be put off, and by then the caller may have changed its arrays.
+                own = {name: x.copy() if type(x) is np.ndarray else x for name, x in static.items()}
+                results = apply_custom(construct(**own), inputs, own)
+            else:
+                construct = functools.partial(construct, **static)
+                has_own_backward = (
+                    type(construct(**traced)).backward_block is not BlockParallelOp.backward_block
+                )
+                loops = Loops(construct, inputs, traced, block_bytes, has_own_backward)
+                results = loops.differentiable()(inputs, traced)
+            return jax.tree.map(lambda result: for_disk(result) if result.ndim else result, results)
 
         run.__name__ = cls.__name__
         return jax.jit(run)
@@ -96,13 +120,26 @@ def make_op(cls: type[BlockParallelOp], /, **options: Any) -> Callable[..., Any]
     def operation(*inputs: Any, **overrides: Any) -> Any:
         given = {**options, **overrides}
         traced = {name: value for name, value in given.items() if _holds_jax_arrays(value)}
+        if traced and issubclass(cls, CustomOp):
+            raise ArgumentError(
+                f"The option {next(iter(traced))!r} of {cls.__name__} holds a JAX array. The options of a "
+                "CustomOp are fixed while tracing: pass the array as an input."
+            )
+        inputs = tuple(from_reader(x) if is_reader(x) else x for x in inputs)
         static = {name: value for name, value in given.items() if name not in traced}
         build = jitted if _is_hashable(tuple(static.values())) else jitted.__wrapped__
         with switched_on():
             return build(min(settings.current().budget // 32, _LARGEST_BLOCK), **static)(inputs, traced)
 
-    operation.__name__, operation.__doc__ = cls.__name__, cls.__doc__
+    operation.__name__, operation.__doc__ = cls.__name__, cls.__doc__ if doc is None else doc
     return operation
+
+
+def _construct(cls: type[UserOp], /, *inputs: jax.ShapeDtypeStruct, **options: Any) -> Any:
+    op = cls.from_inputs(*inputs, **options)
+    if not isinstance(op, cls):
+        raise BlockError(f"{cls.__name__}.from_inputs returned {op!r}. Return an instance of {cls.__name__}.")
+    return op
 
 
 def _holds_jax_arrays(value: Any) -> bool:

@@ -16,7 +16,7 @@ Shape = tuple[int, ...]
 
 
 class BlockError(OutsizeError, ValueError):
-    """A method of a `BlockParallelOp` returned something that does not fit."""
+    """A method of a user's operation returned or wrote something that does not fit."""
 
 
 class Group(NamedTuple):

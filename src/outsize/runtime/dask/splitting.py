@@ -74,7 +74,8 @@ def with_places(plan: Plan, threads: int, small: int) -> Plan:
             return replace(step, where="on the client" + " for a callback" * is_held_back)
         if isinstance(step, ExternalStep):
             tasks = sum(
-                len(task_ranges(s, threads)) for s in step.op.stages(step.inputs, step.outputs, step.memory)
+                len(task_ranges(s, threads))
+                for s in step.op.stages(step.inputs, step.outputs, step.task_memory)
             )
         else:
             assert isinstance(step, Pass)
