@@ -20,7 +20,7 @@ _Part = SupportsIndex | slice | EllipsisType
 Key = _Part | tuple[_Part, ...]
 _MOST_GAPS = 32
 # Each of these can hold those before it.
-_KINDS: tuple[DTypeLike, ...] = np.bool_, jnp.integer, jnp.floating, jnp.complexfloating
+_KINDS: tuple[type, ...] = np.bool_, jnp.integer, jnp.floating, jnp.complexfloating
 
 
 class BoxError(OutsizeError, IndexError):
