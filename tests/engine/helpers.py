@@ -2,6 +2,7 @@ import re
 
 import jax
 import numpy as np
+import pytest
 
 import outsize as oz
 
@@ -49,3 +50,8 @@ def check(f, *args, budget, tolerance=1e-4):
 
 def suggested_budget(error):
     return re.search(r"A budget of (.+) would do", str(error))[1]
+
+
+def slow(*values):
+    """A set of parameters that only `make test-all` runs."""
+    return pytest.param(*values, marks=pytest.mark.slow)

@@ -10,7 +10,7 @@ import pytest
 from jax import lax
 
 import outsize as oz
-from tests.engine.helpers import assert_same, check, normal, on_disk
+from tests.engine.helpers import assert_same, check, normal, on_disk, slow
 
 
 def awkward(*shape):
@@ -277,3 +277,47 @@ def test_a_symmetric_product_computes_half(f, shape, is_halved):
     plan = check(f, normal(*shape), budget="20MiB")
     on_cpu = jax.default_backend() == "cpu"
     assert any(node.name == "upper_bands" for node in plan.graph.nodes) == (is_halved and on_cpu)
+
+
+@pytest.mark.parametrize("sizes", [[100, 0, 57, 143], [10, 20, 30, 40]], ids=["all rows", "some rows"])
+def test_a_ragged_product_and_its_gradient(sizes):
+    def loss(x, w):
+        y = lax.ragged_dot(x, w, jnp.array(sizes))
+        return jnp.sin(y).sum(), y
+
+    check(
+        jax.value_and_grad(loss, (0, 1), has_aux=True), normal(300, 40), normal(4, 40, 90) / 9, budget=65536
+    )
+
+
+def test_a_batch_of_ragged_products():
+    sizes = np.array([[100, 0, 57, 143], [10, 20, 30, 40]], np.int32)
+    f = jax.vmap(lax.ragged_dot)
+    check(lambda x, w: f(x, w, sizes), normal(2, 300, 40), normal(2, 4, 40, 50), budget=65536)
+
+
+@pytest.mark.parametrize(
+    "f",
+    [
+        lambda v: v.at[:].add(jnp.sin(v)),
+        lambda v: v.at[5:].multiply(jnp.sin(v[5:])),
+        lambda v: jax.vmap(lambda row: row.at[:].set(row[::-1]))(v.reshape(2, -1)),
+        jax.scipy.signal.detrend,
+    ],
+)
+def test_the_gradient_of_an_update_that_spans_an_axis(f):
+    check(jax.grad(lambda v: (f(v) ** 2).sum()), normal(40_000), budget=65536)
+
+
+@pytest.mark.parametrize(
+    "draw",
+    [
+        lambda key, rates: jax.random.poisson(key, rates),
+        slow(lambda key, rates: jnp.pad(jax.random.poisson(key, rates.T)[3:], 9)),
+        slow(lambda key, rates: jax.vmap(jax.random.poisson)(jax.random.split(key, 3), rates.reshape(3, -1, 20))),
+    ],
+    ids=["plain", "part", "batch"],
+)
+def test_poisson_numbers_are_those_of_jax(draw):
+    rates = np.abs(normal(900, 20)) * 12
+    check(lambda rates: draw(jax.random.key(5), rates), rates, budget=2**17)

@@ -49,7 +49,7 @@ class _DiskTrace(Trace):
 
     def process_shard_map(self, primitive: Primitive, f: Any, args: Sequence[Any], **params: Any) -> Any:
         if any(isinstance(arg, Tracer) for arg in args):
-            raise UnsupportedError("shard_map cannot split a DiskArray. Load it with oz.materialize first.")
+            raise UnsupportedError("shard_map cannot split a DiskArray. Call it inside oz.jit.")
         with set_current_trace(EVALUATION):
             return EVALUATION.process_shard_map(primitive, f, args, **params)
 

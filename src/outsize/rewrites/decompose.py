@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.extend.core import jaxpr_as_fun
 
-from outsize.ir.graph import ArrayFunction, Node
+from outsize.ir.graph import ArrayFunction, Node, Replacement
 from outsize.rewrites.registry import Proposal, RewriteContext, rewrite
 
 
@@ -35,6 +35,15 @@ def one_barrier_each(node: Node, context: RewriteContext) -> Proposal:
 def transposing_reshape(node: Node, context: RewriteContext) -> Proposal:
     order = node.params["dimensions"]
     return None if order is None else lambda x: x.transpose(order).reshape(node.outputs[0].shape)
+
+
+@rewrite("reshape")
+def one_reshape(node: Node, context: RewriteContext) -> Proposal:
+    # An array that is flattened and folded again, as between two `shard_map`s, need not be stored in between.
+    value, shape = node.inputs[0], node.outputs[0].shape
+    while value.shape != shape and value.node and value.node.name in ("reshape", "squeeze"):
+        value = value.node.inputs[0]
+    return Replacement(_same, [value]) if value.shape == shape and node.params["dimensions"] is None else None
 
 
 @rewrite("tile")

@@ -11,7 +11,7 @@ from outsize.ir.folding import known_value
 from outsize.ir.graph import Node, Replacement, Value
 from outsize.ir.primitives import store_p
 from outsize.rewrites.registry import Declined, Proposal, RewriteContext, rewrite
-from outsize.tiling.indexing import SCATTERS, Mode, applies_function, bounded, window_sizes
+from outsize.tiling.indexing import SCATTERS, Mode, applies_function, bounded, filled, window_sizes
 from outsize.tiling.slices import clamped, shift_p
 
 _ONE_UPDATE: dict[str, Callable[[Array, Array], Array]] = {
@@ -114,6 +114,25 @@ def single_update(node: Node, context: RewriteContext) -> Proposal:
     return update and update._replace(
         saving=context.machine.seconds(read=operand.nbytes, written=operand.nbytes)
     )
+
+
+@rewrite("gather")
+def single_lookup(node: Node, context: RewriteContext) -> Proposal:
+    # The gradient of an update of one window. As a gather, that window could not be cut.
+    numbers, sizes, result = node.params["dimension_numbers"], node.params["slice_sizes"], node.outputs[0]
+    is_single = node.inputs[1].size == len(numbers.start_index_map) and result.size == math.prod(sizes)
+    if not is_single or numbers.operand_batching_dims or not context.is_large(result.nbytes):
+        return None
+
+    def window(x: Array, row: Array) -> Array:
+        limits = [x.shape[axis] - sizes[axis] for axis in numbers.start_index_map]
+        columns, valid = bounded(row.reshape(-1), limits)
+        given = dict(zip(numbers.start_index_map, columns))
+        starts = [given.get(axis, jnp.zeros((), int)) for axis in range(x.ndim)]
+        values = lax.dynamic_slice(x, starts, sizes).reshape(result.shape)
+        return filled(node, values, jnp.broadcast_to(valid, row.shape[:-1]))
+
+    return Replacement(window, saving=context.machine.seconds(read=result.nbytes, written=result.nbytes))
 
 
 def as_dynamic_update(node: Node) -> Replacement | None:
