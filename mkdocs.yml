@@ -9,7 +9,7 @@ nav:
   - Named axes: named-axes.md
   - Clusters and GPUs: clusters-and-gpus.md
   - Extending: extending.md
-  - Primitives: primitives.md
+  - Functions and primitives: primitives.md
   - Performance: performance.md
   - Architecture: architecture.md
   - API reference: reference.md

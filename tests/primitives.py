@@ -8,6 +8,7 @@ from outsize.ir.compat import CALLS, FUSED_CALL
 from outsize.planner import pipeline  # noqa: F401  It loads every rule and rewrite.
 from outsize.rewrites.registry import REWRITES
 from outsize.tiling.rules import RULES
+from tests import functions
 
 PAGE = Path(__file__).parents[1] / "docs" / "primitives.md"
 SURVEYED_JAX = (0, 12, 2)  # the newest release whose primitives are all on the page
@@ -17,16 +18,24 @@ DRIVEN = {
     "Driven from Python if its operands are large, with each body planned once.": ["cond", "while"],
 }
 WHOLE = {
-    "Collectives": "all_gather all_to_all axis_index pmax pmin ppermute psum psum_invariant "
-    "ragged_all_to_all shard_map",
+    "Collectives outside `shard_map` and `xmap`": "all_gather all_to_all axis_index pmax pmin ppermute psum psum_invariant "
+    "ragged_all_to_all",
     "Callbacks and foreign code": "debug_callback debug_print ffi_call io_callback pure_callback",
-    "Random numbers that are no function of position": "random_poisson rng_bit_generator rng_uniform",
+    "Random numbers that are no function of position": "rng_bit_generator rng_uniform",
     "Tokens": "after_all create_token dce_sink empty2",
-    "Others": "cholesky_update custom_lin ragged_dot_general select_and_scatter",
+    "Others": "cholesky_update custom_lin select_and_scatter",
 }
-INTRODUCTION = """# Primitives
+FUNCTIONS = """# Functions and primitives
 
-How each JAX primitive is cut into tiles. JAX expands `grad`, `jvp` and `vmap` into these same primitives.
+## What each function costs
+
+Reads and writes are multiples of the array's size, as `explain` gives them for 4 GiB in a budget of 256 MiB.
+`x` has 64 columns, `v` is a vector, `a` is square, and `i` holds an index for each row of `x`. Functions that
+follow each other usually share a pass, so a program costs less than the sum of its parts.
+"""
+INTRODUCTION = """## How each primitive is cut
+
+JAX's functions, and `grad`, `jvp` and `vmap` of them, all come down to these primitives.
 
 | An axis that is | Means |
 |---|---|
@@ -35,14 +44,12 @@ How each JAX primitive is cut into tiles. JAX expands `grad`, `jvp` and `vmap` i
 | Reduced | Tiles give partial results, which are combined. |
 | Carried | Tiles run in order, and hand on a state. |
 | Whole | It is never cut. |
-
-## Tiled
 """
 LEFT_WHOLE = """## Left whole
 
 These, and any primitive that is not on this page, run if they fit in the budget. Otherwise the call is an
-`UnsupportedError` that gives the source line and a budget that would do. A primitive of your own can have a
-[tiling rule](extending.md#tiling-rules).
+`UnsupportedError` that gives your line, a way round, and a budget that would do. Another library's primitive is
+inlined if it is JAX code inside, and one of your own can have a [tiling rule](extending.md#tiling-rules).
 """
 
 
@@ -65,7 +72,7 @@ def _listed(names):
     return ", ".join(f"`{name}`" for name in sorted(names))
 
 
-def page():
+def primitives_part():
     rows = sorted(f"| {_listed(names)} | {how} |" for how, names in tiled().items())
     whole = [f"| {kind} | {_listed(names.split())} |" for kind, names in WHOLE.items()]
     first, second = ["| Primitives | How |", "|---|---|"], ["| Kind | Primitives |", "|---|---|"]
@@ -73,4 +80,4 @@ def page():
 
 
 if __name__ == "__main__":
-    PAGE.write_text(page())
+    PAGE.write_text("\n".join([FUNCTIONS, functions.table(), "", primitives_part()]))

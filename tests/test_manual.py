@@ -14,7 +14,7 @@ import pytest
 from jax.extend.core import Primitive
 
 import outsize as oz
-from tests import primitives
+from tests import functions, primitives
 
 ROOT = Path(__file__).parents[1]
 BLOCK = re.compile(r"^```python\n(.*?)^```", re.DOTALL | re.MULTILINE)  # a ```py block is not run
@@ -45,7 +45,18 @@ def test_the_examples_of_a_docstring_run(name, tmp_path, monkeypatch):
 
 
 def test_the_table_of_primitives_is_current():
-    assert primitives.PAGE.read_text() == primitives.page(), "Run python -m tests.primitives"
+    assert primitives.PAGE.read_text().endswith(primitives.primitives_part()), (
+        "Run python -m tests.primitives"
+    )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("call", [call for rows in functions.SECTIONS.values() for _, call in rows])
+def test_the_table_of_costs_is_current(call):
+    (row,) = (line for line in primitives.PAGE.read_text().splitlines() if f"| `{call}` |" in line)
+    stated = [float(cell.replace(",", "")) for cell in row.split("|")[-3:-1]]
+    # Tiles depend a little on the machine's cores and cache.
+    assert functions.cost(call) == pytest.approx(stated, rel=0.25, abs=0.06), "Run python -m tests.primitives"
 
 
 def test_every_primitive_of_jax_is_tiled_or_knowingly_whole():

@@ -13,7 +13,7 @@ from jax.extend.core import DebugInfo
 
 from outsize.ir.functions import (
     ArgumentError,
-    Step,
+    Transform,
     Transformed,
     can_key_a_cache,
     function_name,
@@ -64,7 +64,7 @@ def split_static(
 
 
 def describe_call(
-    f: Callable[..., Any], steps: Sequence[Step], args: Sequence[Any], kwargs: Mapping[str, Any]
+    f: Callable[..., Any], steps: Sequence[Transform], args: Sequence[Any], kwargs: Mapping[str, Any]
 ) -> DebugInfo:
     """The source of ``f``, and a name for each leaf of a call through ``steps``, the outermost first."""
     if isinstance(f, Transformed):
@@ -84,7 +84,7 @@ def describe_call(
     return api_util.debug_info("outsize", namer, args, dict(kwargs), sourceinfo=source)
 
 
-def static_values(f: Callable[..., Any], steps: Sequence[Step]) -> dict[str, Any]:
+def static_values(f: Callable[..., Any], steps: Sequence[Transform]) -> dict[str, Any]:
     """The static arguments of ``steps``, under the names that a message gives them."""
     values = {}
     for depth, step in enumerate(steps):

@@ -44,7 +44,7 @@ def types_of(value: object) -> object:
 
 
 @dataclass(frozen=True)
-class Step:
+class Transform:
     """One transformation with its static arguments."""
 
     rule: Callable[..., Any]
@@ -110,12 +110,12 @@ def merge_aux(first: Auxiliary, second: Auxiliary) -> tuple[bool, Any]:
 
 
 @linear_util.transformation2
-def _apply(f: Callable[..., Any], step: Step, /, *args: Any, **kwargs: Any) -> Any:
+def _apply(f: Callable[..., Any], step: Transform, /, *args: Any, **kwargs: Any) -> Any:
     return step.rule(f, *step.static, *args, **kwargs)
 
 
 @linear_util.transformation_with_aux2
-def _apply_with_aux(f: Callable[..., Any], store: Any, step: Step, /, *args: Any, **kwargs: Any) -> Any:
+def _apply_with_aux(f: Callable[..., Any], store: Any, step: Transform, /, *args: Any, **kwargs: Any) -> Any:
     result, auxiliary = step.rule(f, *step.static, *args, **kwargs)
     store.reset()  # An outer transformation may call this one several times.
     store.store(auxiliary)
@@ -136,7 +136,7 @@ class Transformed:
     """
 
     function: Callable[..., Any]
-    steps: tuple[Step, ...] = ()
+    steps: tuple[Transform, ...] = ()
     auxiliaries: tuple[Auxiliary | None, ...] = field(default=(), compare=False, repr=False)
 
     @property
@@ -167,7 +167,7 @@ def as_transformed(f: Callable[..., Any]) -> Transformed:
     return f if isinstance(f, Transformed) else Transformed(f)
 
 
-def steps_of(transforms: Any) -> list[Step]:
+def steps_of(transforms: Any) -> list[Transform]:
     """The steps in ``Transformed.wrap().transforms``, the outermost first."""
     return [step for _, (step,) in transforms]
 
@@ -179,7 +179,7 @@ def seal_stores(wrapped: linear_util.WrappedFun) -> None:
             store.store(_NOT_CALLED)
 
 
-def _stack(f: Callable[..., Any], step: Step, auxiliary: Auxiliary | None) -> Transformed:
+def _stack(f: Callable[..., Any], step: Transform, auxiliary: Auxiliary | None) -> Transformed:
     for position, value in enumerate(step.static):
         try:
             hash(value)
@@ -206,7 +206,7 @@ def transformation(rule: Callable[..., Any]) -> Callable[..., Transformed]:
 
     @functools.wraps(rule)
     def transform(f: Callable[..., Any], /, *static: Any) -> Transformed:
-        return _stack(f, Step(rule, static), None)
+        return _stack(f, Transform(rule, static), None)
 
     return transform
 
@@ -229,6 +229,6 @@ def transformation_with_aux(rule: Callable[..., Any]) -> Callable[..., tuple[Tra
     @functools.wraps(rule)
     def transform(f: Callable[..., Any], /, *static: Any) -> tuple[Transformed, Auxiliary]:
         auxiliary = Auxiliary(f"{function_name(rule)}({function_name(f)})")
-        return _stack(f, Step(rule, static), auxiliary), auxiliary
+        return _stack(f, Transform(rule, static), auxiliary), auxiliary
 
     return transform

@@ -4,7 +4,6 @@ import dataclasses
 import enum
 import functools
 import math
-import os
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
@@ -15,14 +14,12 @@ from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, Primitive, Var
 
 from outsize.errors import OutsizeError
 from outsize.ir import compat
-from outsize.ir.interpreter import source_line
+from outsize.ir.provenance import is_in_library, users_line
 from outsize.ir.references import without_references
 
 DType: TypeAlias = np.dtype  # or the dtype of random keys, which has a name and an item size too
 ArrayFunction: TypeAlias = Callable[..., jax.Array | Sequence[jax.Array]]
 LONGEST_INT32_AXIS = 2**31 - 1
-
-_JAX_FOLDER = os.path.dirname(jax.__file__) + os.sep
 
 
 class Value:
@@ -95,7 +92,7 @@ class Node:
     @property
     def source(self) -> str:
         """The user's file and line, if known."""
-        return source_line(self.origin) if self.origin else ""
+        return users_line(self.origin) if self.origin else ""
 
     def signature(self) -> Hashable:
         """Return a key that is equal for nodes that compute the same function of their operands."""
@@ -294,8 +291,9 @@ def with_policies(graph: Graph, policies: Mapping[Node, Policy], **changes: Any)
 
 
 def _is_library_code(jaxpr: ClosedJaxpr) -> bool:
-    """JAX traces its own functions once, so lines inside them tell of whoever called them first."""
-    return _JAX_FOLDER in (compat.closed(jaxpr).jaxpr.debug_info.func_src_info or _JAX_FOLDER)
+    """A library's jitted function is traced once, so lines inside it tell of whoever called it first."""
+    place = compat.closed(jaxpr).jaxpr.debug_info.func_src_info
+    return not place or is_in_library(place)
 
 
 def _hashable(parameter: object) -> Hashable:

@@ -7,15 +7,13 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from outsize import meter
-from outsize.errors import BudgetError, OutsizeError, UnsupportedError, format_bytes
-from outsize.external.base import ExternalOp, operation_of
+from outsize.errors import UnsupportedError, format_bytes
 from outsize.ir.graph import Graph
 from outsize.planner.bounds import TileOp
-from outsize.planner.locations import Medium
 from outsize.planner.pipeline import plan
 from outsize.planner.plan import Pass, Plan
 from outsize.planner.problem import Problem, TooLarge
-from outsize.tiling.rules import Kind, tiling_of
+from outsize.planner.refusals import refusal
 
 logger = logging.getLogger("outsize")
 _SMALLEST_BUDGET = 1024
@@ -32,7 +30,7 @@ def best_plan(graph: Graph, problem_for: Callable[[int], Problem], budget: int) 
         with meter.metering() as counts:
             return _no_worse_than_smaller(graph, problem, _plan_within(graph, problem), counts)
     except TooLarge as error:
-        raise _refusal(error, graph, problem, _enough(error, graph, problem_for, budget)) from None
+        raise refusal(error, graph, problem, _enough(error, graph, problem_for, budget)) from None
 
 
 def _plan_within(graph: Graph, problem: Problem) -> Plan:
@@ -120,38 +118,3 @@ def _rounded_up(nbytes: float) -> int:
     unit = 1024 ** int(math.log(nbytes, 1024))
     step = unit * (10 if nbytes >= 100 * unit else 1)
     return min(math.ceil(nbytes / step) * step, 1024 * unit)
-
-
-def _refusal(error: TooLarge, graph: Graph, problem: Problem, advice: str) -> OutsizeError:
-    budget, node = format_bytes(problem.machine.budget), error.node
-    kept = sum(
-        value.nbytes for value, at in zip(graph.outputs, problem.outputs) if at.medium is Medium.MEMORY
-    )
-    if kept > problem.machine.results and kept > error.needed / 2:
-        return BudgetError(
-            f"The results that out_spaces keeps in memory take {format_bytes(kept)}, and the budget is "
-            f'{budget}. Send them to "disk". {advice}'
-        )
-    if node is None:
-        return BudgetError(f"The budget of {budget} is too small for any work. {advice}")
-    if isinstance(op := operation_of(node), ExternalOp) and op.least_memory() is not None:
-        return BudgetError(
-            f"The budget of {budget} is too small for {op.label}: with the memory that it "
-            f"declares, its step needs {format_bytes(error.needed)}. {advice}"
-        )
-    if error.chunked:
-        value, chunks = error.chunked[0], error.chunked[1].chunks or ()
-        return BudgetError(
-            f"The budget of {budget} is too small for the chunks of the file that holds {value}: each has "
-            f"the shape {chunks} ({format_bytes(math.prod(chunks) * value.dtype.itemsize)}), and is decoded "
-            f"or encoded whole. Store the array in smaller chunks, or raise the budget. {advice}"
-        )
-    largest = max((*node.inputs, *node.outputs), key=lambda value: value.nbytes)
-    what = (
-        f"`{node.name}` at {node.source or 'an unknown line'}, on {largest} ({format_bytes(largest.nbytes)}),"
-    )
-    tiling = tiling_of(node)
-    has_whole_axes = any(None in axes for axes in tiling.results) and not (tiling.reduction or tiling.carry)
-    if tiling.is_opaque or has_whole_axes or any(factor.kind is Kind.WHOLE for factor in tiling.factors):
-        return UnsupportedError(f"{what} cannot be cut into tiles that fit in {budget}. {advice}")
-    return BudgetError(f"The budget of {budget} is too small: {what} does not fit. {advice}")

@@ -10,11 +10,11 @@ import jax.numpy as jnp
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from outsize.disk.blocks.schedule import BlockError, Shape
+from outsize.disk.blocks.schedule import BlockError
 from outsize.errors import BudgetError, OutsizeError, format_bytes
 from outsize.storage import Sink, Source
 from outsize.storage.blocks import read_block
-from outsize.storage.boxes import count_bytes, fit, slices, tiles
+from outsize.storage.boxes import Shape, count_bytes, fit, slices, tiles
 
 _Part = SupportsIndex | slice | EllipsisType
 Key = _Part | tuple[_Part, ...]

@@ -12,8 +12,9 @@ from jax import lax
 from jax.custom_derivatives import SymbolicZero
 
 from outsize.disk.blocks import schedule
-from outsize.disk.blocks.schedule import BlockError, Group, Shape
+from outsize.disk.blocks.schedule import BlockError, Group
 from outsize.errors import UnsupportedError
+from outsize.storage.boxes import Shape
 from outsize.tiling.reductions import accumulator_dtype
 
 

@@ -13,13 +13,14 @@ from outsize.disk.array import from_reader
 from outsize.disk.blocks.base import UserOp
 from outsize.disk.blocks.custom import CustomOp, apply_custom
 from outsize.disk.blocks.loops import Loops
-from outsize.disk.blocks.schedule import BlockError, Shape
+from outsize.disk.blocks.schedule import BlockError
 from outsize.disk.mode import switched_on
 from outsize.engine import settings
 from outsize.engine.placement import for_disk
 from outsize.ir.functions import ArgumentError
 from outsize.ir.spaces import unpinned
 from outsize.storage import is_reader
+from outsize.storage.boxes import Shape
 
 _LARGEST_BLOCK = 4 * 2**20
 

@@ -11,8 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from outsize.errors import OutsizeError
-
-Shape = tuple[int, ...]
+from outsize.storage.boxes import Shape
 
 
 class BlockError(OutsizeError, ValueError):
