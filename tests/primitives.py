@@ -18,8 +18,8 @@ DRIVEN = {
     "Driven from Python if its operands are large, with each body planned once.": ["cond", "while"],
 }
 WHOLE = {
-    "Collectives outside `shard_map` and `xmap`": "all_gather all_to_all axis_index pmax pmin ppermute psum psum_invariant "
-    "ragged_all_to_all",
+    "Collectives outside `shard_map` and `xmap`": "all_gather all_to_all axis_index pmax pmin ppermute "
+    "psum psum_invariant ragged_all_to_all",
     "Callbacks and foreign code": "debug_callback debug_print ffi_call io_callback pure_callback",
     "Random numbers that are no function of position": "rng_bit_generator rng_uniform",
     "Tokens": "after_all create_token dce_sink empty2",
@@ -48,8 +48,9 @@ JAX's functions, and `grad`, `jvp` and `vmap` of them, all come down to these pr
 LEFT_WHOLE = """## Left whole
 
 These, and any primitive that is not on this page, run if they fit in the budget. Otherwise the call is an
-`UnsupportedError` that gives your line, a way round, and a budget that would do. Another library's primitive is
-inlined if it is JAX code inside, and one of your own can have a [tiling rule](extending.md#tiling-rules).
+`UnsupportedError` that gives your line, a way round, and a budget that would do. Another library's
+primitive is inlined if it is JAX code inside, and one of your own can have a
+[tiling rule](extending.md#tiling-rules).
 """
 
 
@@ -57,9 +58,7 @@ def tiled():
     """The names of primitives by how they tile. Outsize's own have no docstring."""
     described = defaultdict(list)
     for registry in (REWRITES, {name: [rule] for name, rule in RULES.items()}):
-        for name, function in [
-            (name, function) for name, functions in registry.items() for function in functions
-        ]:
+        for name, function in [(name, function) for name, listed in registry.items() for function in listed]:
             if function.__doc__ and function.__module__ != "outsize.planner.custom_rules":
                 described[name].append(inspect.getdoc(function).splitlines()[0])
     groups = defaultdict(list, {how: list(names) for how, names in DRIVEN.items()})

@@ -39,11 +39,14 @@ def _equations(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:
 def _split_axes(mesh: MeshShape, spec: PartitionSpec, ndim: int) -> list[str | int]:
     """Return an array's axes with those of the mesh in front of the ones that they split."""
     parts = [*spec, *[None] * (ndim - len(spec))]
-    return [axis for i, part in enumerate(parts) for axis in (*(n for n in _names(part) if n in mesh), i)]
+    axes: list[str | int] = []
+    for i, part in enumerate(parts):
+        axes += [*(name for name in _names(part) if name in mesh), i]
+    return axes
 
 
 def _to_shards(mesh: MeshShape, spec: PartitionSpec, local: Sequence[int], x: Array) -> Array:
-    lengths: dict[str | int, int] = {**dict(enumerate(local)), **mesh}
+    lengths: dict[str | int, int] = dict([*enumerate(local), *mesh.items()])
     have, want = _split_axes(mesh, spec, x.ndim), [*mesh, *range(x.ndim)]
     x = x.reshape([lengths[axis] for axis in have]).transpose([have.index(a) for a in want if a in have])
     x = lax.broadcast_in_dim(x, [lengths[a] for a in want], [i for i, a in enumerate(want) if a in have])

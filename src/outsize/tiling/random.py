@@ -96,7 +96,8 @@ def _generator_for_tiles(whole: tuple[int, ...], index: np.dtype) -> Hashable:
 
     def bits(key: Array, width: int, shape: tuple[int, ...]) -> Array:
         corner = lax.bitcast_convert_type(key[2:], index).reshape(())
-        return _joined(*_hashed(key[:2], corner, whole, shape), np.dtype(f"uint{width}"))
+        first, second = _hashed(key[:2], corner, whole, shape)
+        return _joined(first, second, np.dtype(f"uint{width}"))
 
     def unused(*arguments: object) -> Array:
         raise NotImplementedError
