@@ -314,7 +314,11 @@ def test_the_gradient_of_an_update_that_spans_an_axis(f):
     [
         lambda key, rates: jax.random.poisson(key, rates),
         slow(lambda key, rates: jnp.pad(jax.random.poisson(key, rates.T)[3:], 9)),
-        slow(lambda key, rates: jax.vmap(jax.random.poisson)(jax.random.split(key, 3), rates.reshape(3, -1, 20))),
+        slow(
+            lambda key, rates: jax.vmap(jax.random.poisson)(
+                jax.random.split(key, 3), rates.reshape(3, -1, 20)
+            )
+        ),
     ],
     ids=["plain", "part", "batch"],
 )

@@ -19,7 +19,7 @@ from outsize.ir.graph import (
     same_type,
     with_policies,
 )
-from outsize.ir.primitives import result_p, store_p
+from outsize.ir.primitives import ELEMENTWISE, result_p, store_p
 from outsize.machine import Machine
 from outsize.planner import regions
 from outsize.planner.locations import Medium
@@ -115,11 +115,36 @@ def find_materialized(graph: Graph, machine: Machine, forced: Mapping[Node, Poli
             again = machine.seconds(read=sum(value.nbytes for value in reads), operations=work)
             is_expensive = again > 1.5 * machine.seconds(read=size, written=size)
         if is_expensive and not equal_view(node):
-            logger.debug("materialized %r: recomputing it costs more than storing it", node)
-            policies[node] = Policy.MATERIALIZE
-        else:
+            is_large = sum(value.nbytes for value in node.outputs) > machine.large
+            chosen = _narrowest_form(node, graph, forced) if is_large else node
+            logger.debug("materialized %r: recomputing it costs more than storing it", chosen)
+            policies[chosen] = Policy.MATERIALIZE
+        if node not in policies:
             cones[node] = cone, reads
     return policies
+
+
+def _narrowest_form(node: Node, graph: Graph, forced: Mapping[Node, Policy]) -> Node:
+    """Return the node to store for another: a later one in a narrower dtype, if all its uses go through that.
+
+    An expensive ``y`` that is used only as ``(y * y + y).astype(bfloat16)`` is stored in 16 bits.
+    """
+    last_use = {value: user for user in graph.nodes[node.id :] for value in user.inputs}
+    best, live = node, set(node.outputs)
+    for user in graph.nodes[node.id + 1 :]:
+        if live.isdisjoint(user.inputs):
+            continue
+        is_local = user.name in ELEMENTWISE or user.name == "bitcast_convert_type"
+        if not (is_local or (user.name == "transpose" and len(live) == 1)):
+            break
+        if user in forced or not live.isdisjoint(graph.outputs):
+            break
+        if not all(value in live or value.literal is not None for value in user.inputs):
+            break
+        live = {value for value in live if last_use.get(value) is not user}.union(user.outputs)
+        if len(live) == 1 and user.outputs[0].nbytes < best.outputs[0].nbytes:
+            best = user
+    return best
 
 
 def must_materialize(node: Node) -> bool:
