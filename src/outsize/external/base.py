@@ -19,6 +19,19 @@ class Traffic(NamedTuple):
     operands: list[int]  # read from each
     scratch: int = 0  # written to temporary arrays and read back
     scratch_peak: int = 0
+    reread: int = 0  # read from temporary arrays beyond that
+
+
+class Repeat(NamedTuple):
+    """Goes through the last few ``stages`` again for as long as ``test`` says so, as an iteration does.
+
+    ``test`` is given what the last of them wrote. For each pair in ``carried``, the first array then takes the
+    place of the second. Those stages may use no other temporary array from before them.
+    """
+
+    stages: int
+    test: Callable[[Sequence[Source]], bool]
+    carried: Sequence[tuple[Value, Value]]
 
 
 class Stage(NamedTuple):
@@ -26,13 +39,15 @@ class Stage(NamedTuple):
 
     ``reads`` and ``writes`` name those sources and sinks: operands, results, or new `Value`s, which are
     temporary arrays on disk. A task may be run again after a crash, or in another process. So ``run`` can be
-    pickled, tasks write disjoint boxes, and no stage writes an array that it or an earlier stage reads.
+    pickled, and no two tasks of an operation write the same element. A task may read what it or an earlier
+    stage wrote to a temporary array, and may work in place on the elements that are its own.
     """
 
     run: Callable[[int, Sequence[Source], Sequence[Sink]], None]
     tasks: int
     reads: Sequence[Value]
     writes: Sequence[Value]
+    repeat: Repeat | None = None
 
 
 class Operation(abc.ABC):

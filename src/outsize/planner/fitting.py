@@ -67,7 +67,9 @@ def _with_traffic(step: ExternalStep, plan: Plan) -> ExternalStep:
     moved = step.op.cost(step.inputs, step.outputs, step.memory)
     read = sum(nbytes for nbytes, value in zip(moved.operands, step.inputs) if on_disk(value))
     written = sum(value.nbytes for value in step.outputs if on_disk(value))
-    return replace(step, bytes_read=moved.scratch + read, bytes_written=moved.scratch + written)
+    return replace(
+        step, bytes_read=moved.scratch + moved.reread + read, bytes_written=moved.scratch + written
+    )
 
 
 def _with_tiles(step: Pass, plan: Plan, problem: Problem) -> Pass:

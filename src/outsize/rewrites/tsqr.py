@@ -1,4 +1,4 @@
-"""The QR and the SVD of a tall matrix, from the factorisations of its blocks of rows."""
+"""The QR of a tall matrix from those of its blocks of rows, and the SVD of an oblong one from its QR."""
 
 import math
 
@@ -24,6 +24,8 @@ def tall_qr(node: Node, context: RewriteContext) -> Proposal:
         return None
     if node.params["full_matrices"] or node.params["pivoting"] or rows < 4 * columns:
         return Declined("it is not a thin factorisation of a tall matrix, without pivoting")
+    if context.is_large(2 * columns**2 * node.inputs[0].dtype.itemsize):
+        return Declined("its blocks of rows would not fit")
     room = min(context.machine.untiled, _QR_BLOCK_BYTES) // (columns * node.inputs[0].dtype.itemsize)
     height = min(max(room, 2 * columns), rows - columns)
     count = -(-(rows - columns) // height)
@@ -43,23 +45,31 @@ def tall_qr(node: Node, context: RewriteContext) -> Proposal:
     return Replacement(factorise, saving=math.inf)  # the whole matrix does not fit
 
 
+def selected(node: Node) -> slice:
+    """Return which of the eigenvalues or singular values a node is to give."""
+    return slice(*node.params["subset_by_index"] or [None])
+
+
 @rewrite("svd")
-def thin_svd(node: Node, context: RewriteContext) -> Proposal:
-    """The thin SVD of a tall or wide matrix through its QR; vectors agree up to sign."""
-    rows, columns = node.inputs[0].shape[-2:]
-    vectors = node.params["compute_uv"]
-    if not _is_large(node, context):
+def svd_by_qr(node: Node, context: RewriteContext) -> Proposal:
+    """The SVD of a tall or wide matrix through its QR; vectors agree up to sign."""
+    matrix = node.inputs[0]
+    rows, columns = matrix.shape[-2:]
+    has_vectors, rank = node.params["compute_uv"], min(rows, columns)
+    is_full = has_vectors and node.params["full_matrices"]
+    largest = max(rows, columns) * (max(rows, columns) if is_full else rank)
+    if rows == columns or not context.is_large(largest * matrix.dtype.itemsize):
         return None
-    is_thin = not (vectors and node.params["full_matrices"]) and not node.params["subset_by_index"]
-    if not is_thin or max(rows, columns) < 4 * min(rows, columns):
-        return Declined("it is not a thin factorisation of a tall or wide matrix")
+    wanted = selected(node)
 
     def decompose(a: Array) -> Array | tuple[Array, ...]:
-        q, r = lax.linalg.qr(a if rows > columns else a.mT, full_matrices=False)
-        if not vectors:
-            return lax.linalg.svd(r, compute_uv=False)
-        u, s, vt = lax.linalg.svd(r, full_matrices=False)
-        u = jnp.matmul(q, u, precision="highest")
+        q, r = lax.linalg.qr(a if rows > columns else a.mT, full_matrices=is_full)
+        if not has_vectors:
+            return lax.linalg.svd(r, compute_uv=False)[..., wanted]
+        u, s, vt = lax.linalg.svd(r[..., :rank, :], full_matrices=False)
+        u = jnp.matmul(q[..., :rank], u[..., wanted], precision="highest")
+        u = jnp.concatenate([u, q[..., rank:]], -1) if is_full else u
+        s, vt = s[..., wanted], vt[..., wanted, :]
         return (s, u, vt) if rows > columns else (s, vt.mT, u.mT)
 
     return Replacement(decompose, saving=math.inf)

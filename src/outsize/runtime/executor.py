@@ -191,10 +191,16 @@ class Executor:
                 step, stage, [known[v] if v in known else readable(sink(v)) for v in stage.reads],
                 list(map(sink, stage.writes)), state, self._hooks(step),
             )  # fmt: skip
+            repeat = stage.repeat
+            is_repeated = repeat is not None and repeat.test([readable(sink(v)) for v in stage.writes])
             for value in (*stage.reads, *stage.writes):
                 if last_use.get(value) == state.stage:
                     state.temporaries.pop(numbers[value], None)
             state.stage, state.task = state.stage + 1, 0
+            if repeat and is_repeated:
+                state.stage -= repeat.stages
+                for new, old in repeat.carried:
+                    state.temporaries[numbers[old]] = state.temporaries.pop(numbers[new])
         return list(map(readable, results.values()))
 
     def _view(self, view: View, operands: Sequence[Stored], value: Value) -> Source:
