@@ -10,12 +10,13 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from outsize.external.base import equal_view
-from outsize.ir.graph import Builder, Graph, Node, Policy, Value, rebuild, same_type
+from outsize.ir.graph import Builder, Graph, Node, Policy, Value, rebuild, same_type, with_policies
 from outsize.ir.primitives import store_p
 from outsize.planner.estimates import Estimator
 from outsize.planner.materialize import stored_copy
 from outsize.planner.problem import TooLarge
 from outsize.planner.schedule import Schedule
+from outsize.tiling.rules import Kind, tiling_of
 
 logger = logging.getLogger("outsize")
 _MOST_VIEWS = 4
@@ -41,7 +42,7 @@ def insert_relayouts(schedule: Schedule) -> Graph | None:
         elif best:
             copied[seed] = best.copied
         elif seed in schedule.misfits and not (viewed or copied):
-            raise _too_large(seed, estimator)
+            return _with_sums_stored(seed, estimator)
 
     def visit(builder: Builder, node: Node, operands: list[Value]) -> list[Value]:
         if node in viewed and (view := equal_view(node)):
@@ -58,6 +59,23 @@ def insert_relayouts(schedule: Schedule) -> Graph | None:
         )
 
     return rebuild(estimator.graph, visit) if viewed or copied else None
+
+
+def _with_sums_stored(seed: Node, estimator: Estimator) -> Graph:
+    """Store the short sums that a seed recomputes, or refuse it if there are none.
+
+    In a chain of matrix products, even the smallest tile of the last needs all of an operand of the first.
+    """
+    sums = [
+        node
+        for node in estimator.estimate(seed).recomputed
+        if node.policy is Policy.AUTO
+        and any(factor.kind is Kind.REDUCED and factor.size > 1 for factor in tiling_of(node).factors)
+    ]
+    if not sums:
+        raise _too_large(seed, estimator)
+    logger.debug("stored %r: no tile of %r fits while it recomputes them", sums, seed)
+    return with_policies(estimator.graph, dict.fromkeys(sums, Policy.STORE))
 
 
 def _cheapest(seed: Node, seconds: float, estimator: Estimator) -> _Relayout | None:
