@@ -11,12 +11,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from outsize.errors import OutsizeError
-
-Shape = tuple[int, ...]
+from outsize.storage.boxes import Shape
 
 
 class BlockError(OutsizeError, ValueError):
-    """A method of a `BlockParallelOp` returned something that does not fit."""
+    """A method of a user's operation returned or wrote something that does not fit."""
 
 
 class Group(NamedTuple):
