@@ -1,5 +1,8 @@
 """Matrices to factorise, and a way to run an external operation without planning or compiling."""
 
+import functools
+import operator
+
 import jax
 import numpy as np
 
@@ -49,8 +52,8 @@ def assert_orthonormal(q, units=1.0):
     assert_backward_stable(adjoint(q) @ q, np.eye(q.shape[1], dtype=q.dtype), units * len(q) / q.shape[1])
 
 
-def run(op, *operands, elements):
-    """Run an operation with memory for so many elements. Every task runs twice, on arrays that start as junk."""
+def run(op, *operands, elements, watch=operator.call):
+    """Run an operation in memory for so many elements. Each task runs twice, and arrays start as junk."""
     types = op.result_types(*operands)
     inputs, outputs = ([Value(x.shape, x.dtype) for x in side] for side in (operands, types))
     sources, sinks = {v: MemorySource(x, "An operand") for v, x in zip(inputs, operands)}, {}
@@ -61,8 +64,9 @@ def run(op, *operands, elements):
             sinks[value] = MemorySink(value.shape, value.dtype)
             sinks[value].array.fill(7)
             sources[value] = readable(sinks[value])
+        arrays = [sources[v] for v in stage.reads], [sinks[v] for v in stage.writes]
         for task in [*range(stage.tasks), *reversed(range(stage.tasks))]:
-            stage.run(task, [sources[v] for v in stage.reads], [sinks[v] for v in stage.writes])
+            watch(functools.partial(stage.run, task, *arrays))
         if stage.repeat and stage.repeat.test([sources[v] for v in stage.writes]):
             position -= stage.repeat.stages
             for new, old in stage.repeat.carried:
@@ -75,9 +79,9 @@ def externals(plan):
 
 
 def out_of_core(f, *arguments, using, budget=BUDGET):
-    """Return the results of ``f`` on files, after making sure that it takes the external operation ``using``."""
+    """Return the results of ``f`` on files, which must take the external operation ``using``."""
     jitted, files = oz.jit(f, budget=budget), on_disk(arguments)
-    assert using in externals(jitted.explain(*files))
+    assert any(name.startswith(using) for name in externals(jitted.explain(*files)))
     return jax.tree.map(np.asarray, jitted(*files))
 
 

@@ -95,7 +95,7 @@ def test_lu_has_lapacks_pivots(dtype, shape):
 
 
 @every_hard_spectrum
-@pytest.mark.parametrize("rows", [37, 301])
+@pytest.mark.parametrize("rows", [37, pytest.param(301, marks=pytest.mark.slow)])
 def test_lu_is_backward_stable(spectrum, rows):
     a = with_spectrum(spectrum, rows)
     packed, pivots = run(FactorLU(), a, elements=400)
@@ -117,7 +117,7 @@ def test_qr_has_lapacks_reflectors(dtype, shape):
 
 
 @every_hard_spectrum
-@pytest.mark.parametrize("rows", [37, 301])
+@pytest.mark.parametrize("rows", [37, pytest.param(301, marks=pytest.mark.slow)])
 def test_qr_is_backward_stable(spectrum, rows):
     a = with_spectrum(spectrum, rows)
     packed, taus = run(FactorQR(), a, elements=400)

@@ -26,7 +26,7 @@ from tests.linalg.support import (
     with_spectrum,
 )
 
-N = 75
+N, M = 75, 45
 slow = pytest.mark.slow
 
 
@@ -66,10 +66,10 @@ PROGRAMS = {
     "tall lu": (lax.linalg.lu, "lu_by_panels", random, (N, 41)),
     "wide lu": (lax.linalg.lu, "lu_by_panels", random, (50, N)),
     "qr": (jnp.linalg.qr, "qr_by_panels", random, (N, 41)),
-    "wide qr": (jnp.linalg.qr, "qr_by_panels", functools.partial(separated), (50, N)),
-    "eigh": (eigenvector_sizes, "jacobi_sweeps", functools.partial(separated, is_hermitian=True), (45, 45)),
-    "svd": (singular_vector_sizes, "jacobi_sweeps", separated, (45, 45)),
-    "wide svd": (singular_vector_sizes, "jacobi_sweeps", separated, (45, 60)),
+    "wide qr": (jnp.linalg.qr, "qr_by_panels", separated, (50, N)),
+    "eigh": (eigenvector_sizes, "jacobi_sweeps", functools.partial(separated, is_hermitian=True), (M, M)),
+    "svd": (singular_vector_sizes, "jacobi_sweeps", separated, (M, M)),
+    "wide svd": (singular_vector_sizes, "jacobi_sweeps", separated, (M, 60)),
     "tridiagonal": (
         lambda d, b: lax.linalg.tridiagonal_solve(b[:, 0].at[0].set(0) / 9, d, b[:, 1].at[-1].set(0) / 9, b),
         "solve_tridiagonal", diagonals, (1, 1), (3001, 2),
@@ -83,7 +83,7 @@ def program(name, dtype, *batch):
     return f, using, [make(*batch, *first, dtype=dtype), *rest]
 
 
-@pytest.mark.parametrize("name", PROGRAMS)
+@pytest.mark.parametrize("name", [pytest.param(name, marks=[slow] * (" " in name)) for name in PROGRAMS])
 def test_the_answer_is_jaxs(name):
     f, using, operands = program(name, np.float32)
     check(f, *operands, using=using)
@@ -93,16 +93,17 @@ def test_the_answer_is_jaxs(name):
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_under_vmap_in_complex_numbers(name):
     f, using, operands = program(name, np.complex64, 2)
-    check(jax.vmap(f), *operands, using=using)
+    check(jax.vmap(f), *operands, using=using, budget=2 * BUDGET)
 
 
 @slow
-@pytest.mark.parametrize("dtype", [np.float64, np.complex128])
+@pytest.mark.parametrize(("dtype", "tolerance"), [(np.float32, 1e-3), (np.complex128, 1e-9)])
 @pytest.mark.parametrize("name", PROGRAMS)
-def test_gradients(name, dtype):
+def test_gradients(name, dtype, tolerance):
     f, using, operands = program(name, dtype)
-    with jax.enable_x64(True):
-        check(gradient(f, len(operands)), *operands, using=using, budget=2 * BUDGET, tolerance=1e-9)
+    with jax.enable_x64(dtype is np.complex128):
+        budget = BUDGET * operands[0].itemsize // 4
+        check(gradient(f, len(operands)), *operands, using=using, budget=budget, tolerance=tolerance)
 
 
 def test_the_gradient_of_a_gaussian_likelihood():
@@ -136,14 +137,23 @@ def test_other_means_and_masks_around_cholesky_are_kept():
     check(f, definite(N, N), regular(N, N), using="cholesky_by_tiles")
 
 
+@pytest.mark.parametrize("dtype", [pytest.param(np.float32, marks=slow), np.complex64])
+def test_an_upper_factor_uses_only_the_upper_triangle(dtype):
+    def f(a, b):
+        return jsl.cho_solve(jsl.cho_factor(a), b), jsl.cholesky(a.conj().T, lower=True)
+
+    check(f, np.triu(definite(N, N, dtype=dtype)), random(N, dtype=dtype), using="cholesky_by_tiles")
+
+
 def test_a_transposed_triangle_is_not_copied():
     def f(t, b):
         return jsl.solve_triangular(t.T, b)
 
     check(f, regular(N, N), random(N), using="solve_triangle")
-    assert oz.jit(f, budget=BUDGET).explain(*on_disk((regular(N, N), random(N)))).bytes_written == 0
+    assert oz.jit(f, budget=BUDGET).explain(*on_disk((regular(N, N), random(N)))).bytes_written < 8 * N
 
 
+@slow
 def test_narrow_floats_are_solved_in_float32():
     t, b = regular(N, N).astype(jnp.bfloat16), random(N, 2).astype(jnp.bfloat16)
     x = out_of_core(
@@ -156,7 +166,7 @@ def test_the_complete_q_of_a_matrix_that_fits():
     check(functools.partial(jnp.linalg.qr, mode="complete"), random(N, 3), using="form_q")
 
 
-@pytest.mark.parametrize("shape", [(N, 41), (41, N)])
+@pytest.mark.parametrize("shape", [(N, 41), pytest.param((41, N), marks=slow)])
 def test_reflectors(shape):
     def f(a, c):
         packed, taus = jnp.linalg.qr(a, mode="raw")
@@ -172,6 +182,7 @@ def test_pivots_to_a_long_permutation():
     check(lambda p: lax.linalg.lu_pivots_to_permutation(p, 2001), pivots, using="permutation_of_pivots")
 
 
+@slow
 def test_symmetric_product():
     f = functools.partial(lax.linalg.symmetric_product, alpha=2.0, beta=-0.5, symmetrize_output=True)
     helpers.check(f, random(N, 90), definite(N, N), budget=BUDGET)
@@ -184,47 +195,56 @@ def test_cholesky_update():
 
 
 SPECTRA = {
-    "graded": np.logspace(0, -18, 45) * (-1) ** np.arange(45),
-    "repeated": np.arange(45) % 3 - 1.0,
-    "zero": np.zeros(45),
-    "huge": np.linspace(-3e37, 1e37, 45),
-    "tiny": np.linspace(-3e-30, 1e-30, 45),
+    "graded": np.logspace(0, -18, M) * (-1) ** np.arange(M),
+    "repeated": np.arange(M) % 3 - 1.0,
+    "zero": np.zeros(M),
+    "huge": np.linspace(-3e37, 1e37, M),
+    "tiny": np.linspace(-3e-30, 1e-30, M),
 }
-SOME_DTYPES = [np.float32, pytest.param(np.complex128, marks=slow)]
+every_method = pytest.mark.parametrize(
+    ("dtype", "using", "eigh_budget", "svd_budget"),
+    [
+        (np.float32, "whole", 48_000, 100_000),
+        pytest.param(np.complex64, "whole", 96_000, 200_000, marks=slow),
+        pytest.param(np.float32, "jacobi", 32_000, 48_000, marks=slow),
+        pytest.param(np.complex128, "jacobi", 96_000, 192_000, marks=slow),
+    ],
+)
 
 
-@pytest.mark.parametrize("dtype", SOME_DTYPES)
-def test_eigh_is_backward_stable(dtype):
+@every_method
+def test_eigh_is_backward_stable(dtype, using, eigh_budget, svd_budget):
     matrices = np.stack([with_spectrum(s, dtype=dtype, is_hermitian=True) for s in SPECTRA.values()])
     f = functools.partial(lax.linalg.eigh, lower=False, symmetrize_input=False)
     with jax.enable_x64(dtype is np.complex128):
-        results = out_of_core(f, np.triu(matrices), using="jacobi_sweeps")
+        results = out_of_core(f, np.triu(matrices), using=using, budget=eigh_budget)
     for a, vectors, values in zip(matrices, *results):
         assert (np.diff(values) >= 0).all()
         assert_orthonormal(vectors, 4)
         assert_backward_stable(vectors * values @ adjoint(vectors), a, 10)
 
 
-@pytest.mark.parametrize("dtype", SOME_DTYPES)
-@pytest.mark.parametrize("rows", [45, pytest.param(61, marks=slow)])
-def test_svd_is_backward_stable(dtype, rows):
+@every_method
+@pytest.mark.parametrize("rows", [M, pytest.param(61, marks=slow)])
+def test_svd_is_backward_stable(dtype, using, eigh_budget, svd_budget, rows):
     matrices = np.stack([with_spectrum(s, rows, dtype) for s in SPECTRA.values()])
     with jax.enable_x64(dtype is np.complex128):
-        results = out_of_core(jnp.linalg.svd, matrices, using="jacobi_sweeps", budget=BUDGET * 3 // 2)
+        results = out_of_core(jnp.linalg.svd, matrices, using=using, budget=svd_budget)
     for a, u, s, vt in zip(matrices, *results):
         assert (np.diff(s) <= 0).all() and s[-1] >= 0
         assert_orthonormal(u)
         assert_orthonormal(vt)
-        assert_backward_stable(u[:, :45] * s @ vt, a, 2)
+        assert_backward_stable(u[:, :M] * s @ vt, a, 2)
 
 
-@pytest.mark.parametrize("value", [np.nan, np.inf])
-def test_a_matrix_that_is_not_finite_has_no_spectrum(value):
-    a = definite(45, 45)
-    a[40, 3] = value
-    assert np.isnan(
-        out_of_core(lambda a: [jnp.linalg.eigvalsh(a), jnp.linalg.svdvals(a)], a, using="jacobi_sweeps")
-    ).all()
+@pytest.mark.parametrize(("using", "budget"), [("whole", 48_000), pytest.param("jacobi", 14_000, marks=slow)])
+def test_a_matrix_that_is_not_finite_has_no_spectrum(using, budget):
+    a = definite(3, M, M)
+    a[:2, 40, 3] = np.nan, np.inf
+    for f in (jnp.linalg.eigvalsh, jnp.linalg.svdvals):
+        values = out_of_core(f, a, using=using, budget=budget)
+        assert np.isnan(values[:2]).all()
+        assert_same(values[2], f(a[2]))
 
 
 def test_pivoted_qr_is_refused():

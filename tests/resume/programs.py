@@ -70,6 +70,15 @@ def updates_in_place(x):
     return y - y.mean(0)
 
 
+def factorisations(x):
+    a = x.reshape(-1)[: 90 * 90].reshape(90, 90) / 40 + jnp.eye(90)
+    return jnp.linalg.inv(a), jnp.linalg.cholesky(a), *jnp.linalg.qr(a)
+
+
+def jacobi_sweeps(x):
+    return jnp.linalg.eigvalsh(x.reshape(-1)[: 61 * 61].reshape(61, 61))
+
+
 def bits(tree):
     return [np.asarray(leaf).tobytes() for leaf in jax.tree.leaves(tree)]
 

@@ -25,6 +25,8 @@ from tests.resume.programs import BUDGET, assert_close, bits, data
         programs.nested_loops,
         programs.rows_as_carries,
         programs.updates_in_place,
+        pytest.param(programs.factorisations, marks=pytest.mark.slow),
+        pytest.param(programs.jacobi_sweeps, marks=pytest.mark.slow),
     ],
 )
 def test_a_run_interrupted_after_every_save_gives_the_same_bits(f, x, tmp_path, interrupter):

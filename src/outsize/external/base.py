@@ -28,8 +28,8 @@ class Traffic(NamedTuple):
 class Repeat(NamedTuple):
     """Goes through the last few ``stages`` again for as long as ``test`` says so, as an iteration does.
 
-    ``test`` is given what the last of them wrote. For each pair in ``carried``, the first array then takes the
-    place of the second. Those stages may use no other temporary array from before them.
+    ``test`` is given what the last of them wrote. For each pair in ``carried``, the first array then takes
+    the place of the second. Those stages may use no other temporary array from before them.
     """
 
     stages: int

@@ -45,6 +45,13 @@ def tall_qr(node: Node, context: RewriteContext) -> Proposal:
     return Replacement(factorise, saving=math.inf)  # the whole matrix does not fit
 
 
+def outgrows_kernel(node: Node, context: RewriteContext) -> bool:
+    """Return True if a matrix of an `eigh` or an `svd` leaves no room for its vectors and workspace."""
+    count = max(math.prod(node.inputs[0].shape[:-2]), 1)
+    with_vectors = sum(value.nbytes for value in (*node.inputs, *node.outputs)) / count
+    return _is_large(node, context) or context.is_large(0.6 * with_vectors)
+
+
 def selected(node: Node) -> slice:
     """Return which of the eigenvalues or singular values a node is to give."""
     return slice(*node.params["subset_by_index"] or [None])
@@ -53,12 +60,10 @@ def selected(node: Node) -> slice:
 @rewrite("svd")
 def svd_by_qr(node: Node, context: RewriteContext) -> Proposal:
     """The SVD of a tall or wide matrix through its QR; vectors agree up to sign."""
-    matrix = node.inputs[0]
-    rows, columns = matrix.shape[-2:]
+    rows, columns = node.inputs[0].shape[-2:]
     has_vectors, rank = node.params["compute_uv"], min(rows, columns)
     is_full = has_vectors and node.params["full_matrices"]
-    largest = max(rows, columns) * (max(rows, columns) if is_full else rank)
-    if rows == columns or not context.is_large(largest * matrix.dtype.itemsize):
+    if rows == columns or not outgrows_kernel(node, context):
         return None
     wanted = selected(node)
 

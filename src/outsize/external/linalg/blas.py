@@ -1,6 +1,7 @@
 """BLAS on tiles in either memory order, in place.
 
-BLAS wants columns to be contiguous. A tile whose rows are contiguous goes in as its transpose, and is not copied.
+BLAS wants columns to be contiguous. A tile whose rows are contiguous goes in as its transpose, and is not
+copied.
 """
 
 from collections.abc import Callable
@@ -44,7 +45,7 @@ def add_product(c: np.ndarray, a: np.ndarray, b: np.ndarray, sign: int = 1) -> N
 
 
 def add_gram(c: np.ndarray, a: np.ndarray, sign: int = 1) -> None:
-    """``c += sign * a @ a.conj().T``, in the lower triangle. ``a`` is copied unless it has the order of ``c``."""
+    """``c += sign * a @ a.conj().T``, in the lower triangle. ``a`` is copied if its order differs."""
     c, is_transposed = _by_columns(c)
     update = routine("herk" if c.dtype.kind == "c" else "syrk", c.dtype)
     a, trans = (a.T, 2) if is_transposed else (a, 0)
@@ -52,7 +53,7 @@ def add_gram(c: np.ndarray, a: np.ndarray, sign: int = 1) -> None:
 
 
 def solve_triangle(t: np.ndarray, x: np.ndarray, *, lower: bool, unit: bool = False) -> None:
-    """``x = inv(t) @ x``. Only one triangle of ``t`` is used, and its diagonal is taken for ones if ``unit``."""
+    """``x = inv(t) @ x``. Only one triangle of ``t`` is used, with ones on its diagonal if ``unit``."""
     _triangular("trsm", t, x, lower, unit)
 
 

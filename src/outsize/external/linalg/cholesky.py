@@ -1,4 +1,4 @@
-"""The Cholesky factorisation, left-looking, so that each tile of the factor is computed once and written once."""
+"""The Cholesky factorisation, left-looking, so that each tile of the factor is written once."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -18,7 +18,8 @@ from outsize.external.linalg.matrix import (
     square_side,
     tile_room,
 )
-from outsize.external.linalg.schedule import MatrixOp, Schedule, Use, has_large_matrix, in_lapack_types
+from outsize.external.linalg.rewriting import has_large_matrix, in_lapack_types
+from outsize.external.linalg.schedule import MatrixOp, Schedule, Use
 from outsize.ir.graph import Node, Replacement
 from outsize.rewrites.registry import Proposal, RewriteContext, rewrite
 
@@ -29,8 +30,9 @@ def blocked_cholesky(node: Node, context: RewriteContext) -> Proposal:
     if not has_large_matrix(node, context):
         return None
     original = patterns.unsymmetrized(node.inputs[0])
-    factorise = Cholesky(symmetrize=original is not None)
-    return Replacement(in_lapack_types(factorise, node), [original or node.inputs[0]])
+    stored = patterns.unwrapped(original or node.inputs[0])
+    factorise = Cholesky(original is not None, stored.is_transposed, stored.is_conjugated)
+    return Replacement(in_lapack_types(factorise, node), [stored.value])
 
 
 @rewrite("select_n")
@@ -46,16 +48,20 @@ def already_lower(node: Node, context: RewriteContext) -> Proposal:
 
 @dataclass(frozen=True)
 class Cholesky(MatrixOp):
-    """Gives the lower factor, with zeros above it. The triangle is NaN if the matrix is not positive definite."""
+    """Gives the lower factor, with zeros above it. It is NaN if the matrix is not positive definite."""
 
     name = "cholesky_by_tiles"
     symmetrize: bool  # use the mean of the two triangles, and not the lower one
+    transpose: bool = False  # the operand first
+    conjugate: bool = False
 
     def result_types(self, *operands: ShapedArray) -> Sequence[ShapedArray]:
         return operands
 
     def describe(self, schedule: Schedule) -> None:
         a, result = schedule.arrays
+        a = a.T if self.transpose else a
+        a = a.conj() if self.conjugate else a
         n, room = a.shape[0], tile_room(schedule.memory, a.dtype, 3)
         side = square_side(n, room)
         count = count_blocks(n, side)

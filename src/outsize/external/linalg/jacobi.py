@@ -1,8 +1,8 @@
 """One-sided block Jacobi: rotating pairs of blocks of rows until all rows are orthogonal.
 
-The rows are then the right singular vectors, and their lengths the singular values. A *round* rotates disjoint
-pairs, and a *sweep* of rounds meets every pair. The work is in double precision whatever the matrix is in, since
-each row goes through hundreds of rotations.
+The rows are then the right singular vectors, and their lengths the singular values. A *round* rotates
+disjoint pairs, and a *sweep* of rounds meets every pair. The work is in double precision whatever the matrix
+is in, since each row goes through hundreds of rotations.
 """
 
 import functools
@@ -37,9 +37,7 @@ class Progress(NamedTuple):
     """What is known after a sweep, or of one pair."""
 
     longest: float  # row
-    error: (
-        float  # the largest product of two rows, as a multiple of what is tolerated; NaN if one is not finite
-    )
+    error: float  # the largest product of two rows, over what is tolerated; NaN on failure
     sweeps: float = 0
     slack: float = 1  # multiplies the tolerance
 
@@ -59,8 +57,8 @@ def _goes_on(row: Matrix) -> bool:
 def partners(count: int, turn: int) -> list[tuple[int, ...]]:
     """Return the pairs of blocks in a round, and those that sit it out.
 
-    Successive sweeps of these rounds rotate in the same order as going along the rows of pairs would. With the
-    longer rows put first in each pair, that sorts the rows, and so brings equal singular values together.
+    Successive sweeps of these rounds rotate in the same order as going along the rows of pairs would. With
+    the longer rows put first in each pair, that sorts the rows, and so brings equal singular values together.
 
     >>> partners(5, 3)
     [(0, 3), (1, 2), (4,)]
@@ -87,7 +85,7 @@ class OrthogonalizeRows(MatrixOp):
     def describe(self, schedule: Schedule) -> None:
         a, scales, values, vectors = schedule.arrays
         n, dtype = a.shape[0], np.result_type(a.dtype, _FLOAT64)
-        # A Gram matrix loses the rows under sqrt(eps) of the longest. A shift or a narrower type leaves none such.
+        # A Gram matrix loses rows under sqrt(eps) of the longest, which shifted or narrow input lacks.
         by_gram = self.is_shifted or dtype != a.dtype
         room = tile_room(schedule.memory, dtype, 1)
         height = evened(n, min(math.isqrt(int(room / (3.2 if by_gram else 8))), n + 1) // 2)
@@ -122,7 +120,7 @@ class OrthogonalizeRows(MatrixOp):
 
 
 def _scaling(scales: Matrix) -> tuple[float, float]:
-    """Return a power of two that brings the matrix near 1, so that no square overflows, and the shift after it."""
+    """Return a power of two that keeps the squares of the matrix in range, and the shift after it."""
     largest, shift = scales.read()[0].tolist()
     factor = 2.0 ** -min(max(math.frexp(largest)[1], -1000), 1000)
     return factor, shift * (largest * factor)

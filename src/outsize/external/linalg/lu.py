@@ -1,10 +1,10 @@
 """LU with partial pivoting, left-looking by panels of columns.
 
-A task takes one panel, applies the eliminations of all earlier ones, and factorises what is left of it. A panel
-that does not fit is halved until it does, so every pivot is the largest of its whole column, as in LAPACK.
+A task takes one panel, applies the eliminations of all earlier ones, and factorises what is left of it. A
+panel that does not fit is halved until it does, so every pivot is the largest of its whole column, as in
+LAPACK.
 """
 
-import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -24,7 +24,8 @@ from outsize.external.linalg.pivots import (
     moves_of,
     take_rows,
 )
-from outsize.external.linalg.schedule import MatrixOp, Schedule, Use, has_large_matrix, in_lapack_types
+from outsize.external.linalg.rewriting import has_large_matrix, in_lapack_types, rows_in_order
+from outsize.external.linalg.schedule import MatrixOp, Schedule, Use
 from outsize.ir.graph import Node
 from outsize.rewrites.registry import Proposal, RewriteContext, rewrite
 
@@ -42,8 +43,7 @@ def blocked_lu(node: Node, context: RewriteContext) -> Proposal:
 
     def wide(a: Array) -> tuple[Array, ...]:
         packed, pivots, order = lax.linalg.lu(a[..., :rows])
-        take = jnp.vectorize(functools.partial(jnp.take, axis=0, mode="clip"), signature="(m,n),(m)->(m,n)")
-        rest = take(a[..., rows:], order)
+        rest = rows_in_order(a[..., rows:], order)
         rest = lax.linalg.triangular_solve(packed, rest, left_side=True, lower=True, unit_diagonal=True)
         return jnp.concatenate([packed, rest], -1), pivots, order
 

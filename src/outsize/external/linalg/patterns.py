@@ -1,5 +1,7 @@
 """Recognising what JAX wraps around its factorisations, each of which would cost a pass over the matrix."""
 
+from typing import NamedTuple
+
 from outsize.ir.graph import Value
 
 
@@ -13,12 +15,23 @@ def _equals(value: Value, number: int) -> bool:
     return value.literal is not None and bool(value.literal == number)
 
 
-def transpose_of(value: Value) -> Value | None:
-    """Return ``x`` if the value is ``x.mT``."""
-    if value.node is None or value.node.name != "transpose":
-        return None
+class Unwrapped(NamedTuple):
+    """The matrix behind a value, and whether the value is its transpose and its conjugate."""
+
+    value: Value
+    is_transposed: bool = False
+    is_conjugated: bool = False
+
+
+def unwrapped(value: Value) -> Unwrapped:
     swapped = (*range(value.ndim - 2), value.ndim - 1, value.ndim - 2)
-    return value.node.inputs[0] if tuple(value.node.params["permutation"]) == swapped else None
+    if value.node and value.node.name == "transpose" and tuple(value.node.params["permutation"]) == swapped:
+        inner = unwrapped(value.node.inputs[0])
+        return inner._replace(is_transposed=not inner.is_transposed)
+    if (operands := _operands(value, "conj")) and operands[0].dtype == value.dtype:
+        inner = unwrapped(operands[0])
+        return inner._replace(is_conjugated=not inner.is_conjugated)
+    return Unwrapped(value)
 
 
 def _double_of(value: Value) -> Value | None:
@@ -35,8 +48,9 @@ def unsymmetrized(value: Value) -> Value | None:
     total = _double_of(value)
     if not (total and (terms := _operands(total, "add"))):
         return None
-    mirrored = _operands(terms[1], "conj") if value.dtype.kind == "c" else terms[1:]
-    return terms[0] if mirrored and transpose_of(mirrored[0]) is terms[0] else None
+    first, second = map(unwrapped, terms)
+    adjoint = first.value, not first.is_transposed, first.is_conjugated != (value.dtype.kind == "c")
+    return terms[0] if second == adjoint else None
 
 
 def is_lower_mask(mask: Value) -> bool:

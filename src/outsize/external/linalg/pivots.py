@@ -1,4 +1,4 @@
-"""Row interchanges, as LAPACK records them: row ``i`` was swapped with row ``pivots[i]``, for each in turn."""
+"""Row interchanges as LAPACK records them: each row ``i`` in turn was swapped with row ``pivots[i]``."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -29,7 +29,7 @@ class Moves(NamedTuple):
 
 
 def moves_of(pivots: np.ndarray, first: int, length: int) -> Moves:
-    """Return the moves for the pivots of the rows from ``first``. One out of range acts as an index does in JAX."""
+    """Return the moves for the pivots from row ``first``. One out of range acts as an index does in JAX."""
     wanted = np.where(pivots < 0, pivots + length, pivots)
     rows, partners = np.arange(first, first + len(pivots), dtype=pivots.dtype), wanted.clip(0, length - 1)
     targets = np.union1d(rows, partners)

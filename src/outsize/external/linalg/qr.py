@@ -1,7 +1,7 @@
 """Householder QR, left-looking by panels of columns.
 
-A task takes one panel, applies the reflectors of all earlier ones, and factorises what is left of it. A panel that
-does not fit is halved until it does. The reflectors are LAPACK's, and so are the signs.
+A task takes one panel, applies the reflectors of all earlier ones, and factorises what is left of it. A panel
+that does not fit is halved until it does. The reflectors are LAPACK's, and so are the signs.
 """
 
 import math
@@ -17,7 +17,8 @@ from outsize.external.linalg import blas
 from outsize.external.linalg.matrix import Matrix, blocks, copy, tile_room
 from outsize.external.linalg.panels import Panels
 from outsize.external.linalg.reflectors import FormQ, reflect, triangle_of
-from outsize.external.linalg.schedule import MatrixOp, Schedule, Use, has_large_matrix, in_lapack_types
+from outsize.external.linalg.rewriting import has_large_matrix, in_lapack_types
+from outsize.external.linalg.schedule import MatrixOp, Schedule, Use
 from outsize.ir.graph import Node
 from outsize.rewrites.registry import Declined, Proposal, RewriteContext, rewrite
 
@@ -90,8 +91,8 @@ class FactorQR(MatrixOp):
                 Use(a[:, columns], reads=1, width=cut.width), Use(packed[:, earlier], reads=2 * share),
                 Use(triangles[earlier], reads=1),
                 Use(packed[:, columns], reads, 1 + j * share + remaining * (1 + levels / 2)),
-                Use(triangles[columns], writes=1), Use(result[:, columns], writes=1), Use(taus[:, columns], writes=1),
-                cut=cut, is_last=columns.stop == n,
+                Use(triangles[columns], writes=1), Use(result[:, columns], writes=1),
+                Use(taus[:, columns], writes=1), cut=cut, is_last=columns.stop == n,
             )  # fmt: skip
 
 

@@ -1,4 +1,4 @@
-"""Products of Householder reflectors, as `geqrf` leaves them under the diagonal: applying them, and forming Q.
+"""Applying the Householder reflectors that `geqrf` leaves under the diagonal, and forming Q from them.
 
 A panel of reflectors ``v`` acts as one, ``I - v @ t @ v.H``, where ``t`` is a small upper triangle.
 """
@@ -21,14 +21,8 @@ from outsize.external.linalg.matrix import (
     square_side,
     tile_room,
 )
-from outsize.external.linalg.schedule import (
-    MatrixOp,
-    Schedule,
-    Use,
-    has_large_matrix,
-    in_lapack_types,
-    matrix_bytes,
-)
+from outsize.external.linalg.rewriting import has_large_matrix, in_lapack_types, matrix_bytes
+from outsize.external.linalg.schedule import MatrixOp, Schedule, Use
 from outsize.ir.graph import Node
 from outsize.rewrites.registry import Proposal, RewriteContext, rewrite
 
@@ -86,7 +80,7 @@ def blocked_ormqr(node: Node, context: RewriteContext) -> Proposal:
 def _multiply(
     schedule: Schedule, v: Matrix, taus: Matrix, c: Matrix | None, result: Matrix, adjoint: bool
 ) -> None:
-    """Add the stages for ``result = q @ c`` or ``q.H @ c``. With no ``c`` it is the first columns of ``q``."""
+    """Add the stages for ``result = q @ c`` or ``q.H @ c``. With no ``c`` it is columns of ``q``."""
     (m, n), count = result.shape, min(taus.size, *v.shape)
     room = tile_room(schedule.memory, v.dtype, 3)
     side = square_side(count, room)
@@ -101,7 +95,8 @@ def _multiply(
     applied = depth * share * needed
     schedule.add(
         _multiply_panel, panels,
-        Use(v, reads=2 * panels * share * needed, width=side), Use(triangles, reads=panels * needed * bool(count)),
+        Use(v, reads=2 * panels * share * needed, width=side),
+        Use(triangles, reads=panels * needed * bool(count)),
         Use(schedule.temporary(m, n, v.dtype, height), 1 + 2 * applied, 1 + applied), Use(result, writes=1),
         *([Use(c, reads=1, width=height if c.is_transposed else width)] if c else []),
         width=width, height=height, adjoint=adjoint,

@@ -8,14 +8,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-import jax.numpy as jnp
 import numpy as np
-from jax import Array
 
 from outsize.external.base import ExternalOp, Repeat, Stage, Traffic
 from outsize.external.linalg.matrix import Matrix, count_blocks
-from outsize.ir.graph import ArrayFunction, Node, Value
-from outsize.rewrites.registry import RewriteContext
+from outsize.ir.graph import Value
 from outsize.storage import Sink, Source
 from outsize.storage.transfer import GAP
 
@@ -62,7 +59,7 @@ class Schedule:
         self.stages.append(Stage(run, count, *([self.values[i] for i in slots] for slots in (reads, writes))))
 
     def _waste(self, use: Use, gap: int) -> float:
-        """Return the bytes moved for each that is wanted. Short gaps between the rows of a tile go with them."""
+        """Return the bytes read for each that is wanted. Short gaps between a tile's rows go with them."""
         row = self.values[use.matrix.slot].shape[-1]
         if use.matrix.height or not use.width or (row - use.width) * use.matrix.dtype.itemsize > gap:
             return 1
@@ -75,10 +72,10 @@ class Schedule:
         test: Callable[[Matrix], bool],
         expected: int,
     ) -> Sequence[Matrix]:
-        """Repeat the stages that ``body(*start)`` adds, on the temporary matrices that it returns, and return those.
+        """Repeat the stages that ``body(*start)`` adds, on the temporary matrices that it returns.
 
-        The last of them is all that the last stage writes, and the iteration goes on while it passes ``test``.
-        The forecast is for ``expected`` iterations.
+        The last of them is all that the last stage writes, and the iteration goes on while it passes
+        ``test``. The forecast is for ``expected`` iterations.
         """
         first, before = len(self.stages), (self.read.copy(), self.written.copy())
         ends = body(*start)
@@ -125,7 +122,7 @@ class MatrixOp(ExternalOp):
 
     @abc.abstractmethod
     def describe(self, schedule: Schedule) -> None:
-        """Add the stages that compute the results from the operands, both of which are in ``schedule.arrays``."""
+        """Add the stages that compute the results. ``schedule.arrays`` has the operands and then those."""
 
     def _schedule(self, values: Sequence[Value], batch: tuple[int, ...], memory: int) -> Schedule:
         schedule = Schedule(values, batch, memory)
@@ -143,24 +140,3 @@ class MatrixOp(ExternalOp):
     def stages(self, operands: Sequence[Value], results: Sequence[Value], memory: int) -> list[Stage]:
         batches = np.ndindex(self.batch_shape(operands))
         return [s for batch in batches for s in self._schedule([*operands, *results], batch, memory).stages]
-
-
-def matrix_bytes(value: Value) -> int:
-    return math.prod(value.shape[-2:]) * value.dtype.itemsize
-
-
-def has_large_matrix(node: Node, context: RewriteContext) -> bool:
-    """Return True if one matrix of a node's first operand is too large for a kernel."""
-    return context.is_large(matrix_bytes(node.inputs[0]))
-
-
-def in_lapack_types(function: ArrayFunction, node: Node) -> ArrayFunction:
-    """Return a replacement for a node that computes in float32 if the node's floats are narrower."""
-
-    def widened(*operands: Array) -> list[Array]:
-        is_narrow = [jnp.issubdtype(x.dtype, jnp.floating) and x.dtype.itemsize < 4 for x in operands]
-        results = function(*(x.astype(np.float32) if narrow else x for x, narrow in zip(operands, is_narrow)))
-        several = results if isinstance(results, Sequence) else [results]
-        return [x.astype(value.dtype) for x, value in zip(several, node.outputs, strict=True)]
-
-    return widened

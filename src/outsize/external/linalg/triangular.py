@@ -7,8 +7,9 @@ from jax.core import ShapedArray
 
 from outsize.external.linalg import blas
 from outsize.external.linalg.matrix import Matrix, block, blocks, count_blocks, evened, square_side, tile_room
-from outsize.external.linalg.patterns import transpose_of
-from outsize.external.linalg.schedule import MatrixOp, Schedule, Use, has_large_matrix, in_lapack_types
+from outsize.external.linalg.patterns import unwrapped
+from outsize.external.linalg.rewriting import has_large_matrix, in_lapack_types
+from outsize.external.linalg.schedule import MatrixOp, Schedule, Use
 from outsize.ir.graph import Node, Replacement
 from outsize.rewrites.registry import Proposal, RewriteContext, rewrite
 from outsize.storage.transfer import GAP
@@ -22,15 +23,15 @@ def blocked_solve(node: Node, context: RewriteContext) -> Proposal:
     if not has_large_matrix(node, context):
         return None
     (triangle, sides), params = node.inputs, node.params
-    stored = transpose_of(triangle)
+    stored = unwrapped(triangle)
     solve = SolveTriangle(
         left=params["left_side"],
-        lower=params["lower"] != bool(stored),
-        transpose=params["transpose_a"] != bool(stored),
-        conjugate=params["conjugate_a"],
+        lower=params["lower"] != stored.is_transposed,
+        transpose=params["transpose_a"] != stored.is_transposed,
+        conjugate=params["conjugate_a"] != stored.is_conjugated,
         unit=params["unit_diagonal"],
     )
-    return Replacement(in_lapack_types(solve, node), [stored or triangle, sides])
+    return Replacement(in_lapack_types(solve, node), [stored.value, sides])
 
 
 @dataclass(frozen=True)
@@ -112,11 +113,11 @@ class SolveTriangle(MatrixOp):
         for rows in self._in_order(n, height):
             # A strip runs from the diagonal to one edge: over the known unknowns, or the ones still to come.
             if is_by_rows == self._is_forward:
-                span, others, square = slice(0, rows.stop), slice(0, rows.start), rows
-                rest = others
+                span, others = slice(0, rows.stop), slice(0, rows.start)
+                square, rest = rows, others
             else:
-                span, others, size = slice(rows.start, n), slice(rows.stop, n), rows.stop - rows.start
-                square, rest = slice(0, size), slice(size, None)
+                span, others = slice(rows.start, n), slice(rows.stop, n)
+                square, rest = slice(0, rows.stop - rows.start), slice(rows.stop - rows.start, None)
             strip = t[rows, span].read() if is_by_rows else t[span, rows].read().T
             if is_by_rows:
                 blas.add_product(sides[rows], strip[:, rest], sides[others], -1)
@@ -129,7 +130,7 @@ class SolveTriangle(MatrixOp):
 
 
 def _strip_share(t: Matrix, height: int) -> float:
-    """Return the share of a matrix that strips of one triangle cover, with the short gaps that go with them."""
+    """Return the share of a matrix that strips of one triangle cover, with their short gaps."""
     n = t.shape[0]
     bridged = min(GAP // t.dtype.itemsize / n, 1)
     return min((1 + height / n + bridged**2) / 2, 1)

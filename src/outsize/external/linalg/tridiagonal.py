@@ -1,4 +1,4 @@
-"""Long tridiagonal systems, by LAPACK's elimination with partial pivoting on one stretch of rows at a time."""
+"""Long tridiagonal systems, by LAPACK's pivoted elimination on one stretch of rows at a time."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -17,7 +17,8 @@ from outsize.external.linalg.matrix import (
     square_side,
     tile_room,
 )
-from outsize.external.linalg.schedule import MatrixOp, Schedule, Use, in_lapack_types, matrix_bytes
+from outsize.external.linalg.rewriting import in_lapack_types, matrix_bytes
+from outsize.external.linalg.schedule import MatrixOp, Schedule, Use
 from outsize.ir.graph import Node, Value
 from outsize.rewrites.registry import Declined, Proposal, RewriteContext, rewrite
 
@@ -38,7 +39,7 @@ def long_tridiagonal(node: Node, context: RewriteContext) -> Proposal:
 
 @dataclass(frozen=True)
 class SolveTridiagonal(MatrixOp):
-    """The operands are those of `lax.linalg.tridiagonal_solve`. The result is NaN if the matrix is singular."""
+    """The operands are those of `lax.linalg.tridiagonal_solve`. A singular matrix gives NaN."""
 
     name = "solve_tridiagonal"
 

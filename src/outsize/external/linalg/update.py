@@ -8,7 +8,8 @@ from jax.core import ShapedArray
 
 from outsize.external.linalg import blas
 from outsize.external.linalg.matrix import Matrix, blocks, tile_room
-from outsize.external.linalg.schedule import MatrixOp, Schedule, Use, has_large_matrix, in_lapack_types
+from outsize.external.linalg.rewriting import has_large_matrix, in_lapack_types
+from outsize.external.linalg.schedule import MatrixOp, Schedule, Use
 from outsize.ir.graph import Node
 from outsize.rewrites.registry import Declined, Proposal, RewriteContext, rewrite
 
