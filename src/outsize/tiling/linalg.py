@@ -1,7 +1,6 @@
-"""Matrix products, factorisations and Fourier transforms."""
+"""Matrix products and factorisations."""
 
 import functools
-import math
 from collections.abc import Sequence
 
 from jax import Array
@@ -22,8 +21,6 @@ from outsize.tiling.rules import (
     parallel,
     rule,
 )
-
-_LARGEST_RADIX = 100
 
 
 @rule("dot_general")
@@ -57,24 +54,6 @@ def dot(node: Node) -> Tiling:
         workspace=0.125,
         flow=Flow.SUMS,
     )
-
-
-@rule("fft")
-def fft(node: Node) -> Tiling:
-    """Parallel along batch axes; whole along the transformed ones."""
-    lengths = node.params["fft_lengths"]
-    count = node.inputs[0].ndim - len(lengths)
-    # A length with a large prime factor is padded to over twice its size, in several complex buffers.
-    padded = 4.5 if node.inputs[0].dtype == node.outputs[0].dtype else 9
-    workspace = padded if any(map(_has_large_factor, lengths)) else 1
-    return batched(node, count, cost=4 * TRANSCENDENTAL * math.prod(lengths), workspace=workspace)
-
-
-def _has_large_factor(length: int) -> bool:
-    for factor in range(2, _LARGEST_RADIX + 1):
-        while length > 1 and length % factor == 0:
-            length //= factor
-    return length > 1
 
 
 @rule(
