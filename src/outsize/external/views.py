@@ -38,6 +38,30 @@ class Reshaped(View):
 
 
 @dataclass(frozen=True)
+class Sliced(View):
+    """A range along the first axis, so that part of a stored array can be reshaped without a copy."""
+
+    name = "sliced"
+    first: int
+    count: int
+
+    def result_types(self, *operands: ShapedArray) -> list[ShapedArray]:
+        return [ShapedArray((self.count, *operands[0].shape[1:]), operands[0].dtype)]
+
+    def open(self, sources: Sequence[Source], dtype: DType) -> Source:
+        return views.sliced(sources[0], self.first, self.count)
+
+    @classmethod
+    def of(cls, node: Node) -> Self | None:
+        """Return the view that equals a node, if that takes a range of its operand's first axis."""
+        shape = node.outputs[0].shape
+        if node.name != "slice" or not shape or shape[1:] != node.inputs[0].shape[1:]:
+            return None
+        is_dense = set(node.params["strides"] or [1]) == {1}
+        return cls(int(node.params["start_indices"][0]), shape[0]) if is_dense else None
+
+
+@dataclass(frozen=True)
 class Joined(View):
     name = "joined"
     axis: int

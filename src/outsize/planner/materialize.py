@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Hashable, Mapping
 
 from outsize.external.base import View, equal_view, is_view, operation_of
+from outsize.external.views import Sliced
 from outsize.ir.control_flow import loop_signature
 from outsize.ir.graph import (
     Builder,
@@ -188,9 +189,16 @@ def store_operands(graph: Graph, problem: Problem) -> Graph:
             return True
         return value.node is not None and not value.node.is_materialized
 
+    def stored(builder: Builder, value: Value, user: Node) -> Value:
+        node = value.node
+        if node and is_view(user) and (part := Sliced.of(node)) and not needs_copy(node.inputs[0], user):
+            changes = {"primitive": part.primitive, "params": {"op": part}, "eqn": None}
+            return builder.copy(node, node.inputs, policy=Policy.STEP, **changes)[0]
+        return stored_copy(builder, value, user)
+
     def visit(builder: Builder, node: Node, operands: list[Value]) -> list[Value]:
         if node.policy is Policy.STEP:
-            operands = [stored_copy(builder, v, node) if needs_copy(v, node) else v for v in operands]
+            operands = [stored(builder, v, node) if needs_copy(v, node) else v for v in operands]
         return builder.copy(node, operands)
 
     return rebuild(graph, visit) if any(node.policy is Policy.STEP for node in graph.nodes) else graph

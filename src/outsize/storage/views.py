@@ -118,6 +118,28 @@ def reshaped(source: Source, shape: Index) -> Source:
     return _Reshaped([source], shape, source.dtype)
 
 
+def sliced(source: Source, first: int, count: int) -> Source:
+    """A range along the first axis of a source."""
+    if isinstance(source, MemorySource):
+        return MemorySource(source.array[first : first + count], source.name)
+    if isinstance(source, RawSource) and (at := source.placement).chunks is None:
+        offset, shape = at.offset + first * at.strides[0], (count, *at.shape[1:])
+        return _ReshapedFile(source, Placement(offset, shape, at.dtype, at.strides))
+    return _Sliced(source, first, count)
+
+
+class _Sliced(_View):
+    def __init__(self, source: Source, first: int, count: int) -> None:
+        super().__init__([source], (count, *source.shape[1:]), source.dtype)
+        self.first = first
+
+    def read(self, start: Index, out: np.ndarray) -> None:
+        self.parts[0].read((self.first + start[0], *start[1:]), out)
+
+    def identity(self) -> Hashable:
+        return super().identity(), self.first
+
+
 class _ReshapedFile(RawSource):
     def __init__(self, owner: RawSource, placement: Placement) -> None:
         super().__init__(owner.file, placement, owner.name)
