@@ -52,6 +52,8 @@ def empty(node: Node, context: RewriteContext) -> Proposal:
 
 @rewrite("pad")
 def pad_nothing(node: Node, context: RewriteContext) -> Proposal:
+    if not any(map(any, node.params["padding_config"])):
+        return lambda x, fill: x
     return None if node.inputs[0].size else lambda x, fill: lax.broadcast(fill, node.outputs[0].shape)
 
 

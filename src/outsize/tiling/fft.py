@@ -88,7 +88,9 @@ class AxisTransform:
 
     def by_transposing(self, x: Array) -> Array:
         """Compute it with JAX's own primitive, without its twiddle."""
-        x = jnp.moveaxis(x, self.axis, -1).astype(self.real_dtype if self.kind == FftType.RFFT else self.dtype)
+        x = jnp.moveaxis(x, self.axis, -1).astype(
+            self.real_dtype if self.kind == FftType.RFFT else self.dtype
+        )
         return jnp.moveaxis(lax.fft(x, self.kind, (self.length,)), -1, self.axis)
 
 
@@ -102,7 +104,9 @@ def fft_along(node: Node) -> Tiling:
 
     def turned(tile: TileContext, x: Array, period: int) -> Array:
         first = tile.coords.start(tile.domain[axis])  # of the next axis, since `axis` has no factor
-        factors = _twiddles(x.shape[axis : axis + 2], jnp.asarray(first, tile.coords.index_dtype), period, x.dtype)
+        factors = _twiddles(
+            x.shape[axis : axis + 2], jnp.asarray(first, tile.coords.index_dtype), period, x.dtype
+        )
         factors = factors.conj() if transform.kind in INVERSES else factors
         return x * lax.broadcast_in_dim(factors, x.shape, [axis, axis + 1])
 
