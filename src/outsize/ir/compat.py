@@ -1,5 +1,6 @@
 """Every difference between the supported versions of JAX."""
 
+import itertools
 from collections.abc import Mapping
 from typing import Any
 
@@ -37,3 +38,15 @@ def scan_counts(params: Mapping[str, Any]) -> tuple[int, int]:
 def lowered(traced: Any) -> ClosedJaxpr:
     """The jaxpr of ``jax.jit(f).trace(...)``, with high-level primitives expanded."""
     return traced.lojax.jaxpr if traced.jaxpr.is_high else traced.jaxpr
+
+
+def mapped_axes(eqn: JaxprEqn) -> int:
+    """Count the leading axes that ``vmap`` is known to have given to a callback.
+
+    The equation's parameters do not say, but its traceback shows each batching rule that made it. A traceback
+    that was kept from before the batching shows none, so the count may be too low, and is never too high.
+    """
+    frames = eqn.source_info.traceback.frames if eqn.source_info.traceback else []
+    names = [frame.function_name for frame in frames]
+    in_this_trace = itertools.takewhile(lambda name: not name.startswith("trace_to_jaxpr"), names)
+    return list(in_this_trace).count("ffi_batching_rule")

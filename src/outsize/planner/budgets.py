@@ -12,7 +12,7 @@ from outsize.ir.graph import Graph
 from outsize.planner.bounds import TileOp
 from outsize.planner.locations import Medium
 from outsize.planner.pipeline import plan
-from outsize.planner.plan import Pass, Plan
+from outsize.planner.plan import Branch, Pass, Plan
 from outsize.planner.problem import Problem, TooLarge
 from outsize.tiling.rules import Kind, tiling_of
 
@@ -73,6 +73,9 @@ def _no_worse_than_smaller(graph: Graph, problem: Problem, made: Plan, counts: C
 
 def _is_better(trial: Plan, best: Plan) -> bool:
     """Return True if a plan moves fewer bytes than another, unless it saves next to nothing and is slower."""
+    refused = [sum(len(s.refusals) for s in p.all_steps() if isinstance(s, Branch)) for p in (trial, best)]
+    if refused[0] > refused[1]:  # a branch that cannot run moves nothing
+        return False
     seconds = [
         sum(step.tiles.seconds for step in p.all_steps() if isinstance(step, Pass)) for p in (trial, best)
     ]

@@ -4,12 +4,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
+from outsize.errors import UnsupportedError, format_bytes
 from outsize.ir.control_flow import loop_signature
 from outsize.ir.graph import Graph, Node, Value, flatten, needed, rebuild
 from outsize.planner.locations import IN_MEMORY, ON_DISK, Location, Medium, share_memory
 from outsize.planner.materialize import find_materialized
 from outsize.planner.plan import Branch, HostLoop, LoopBody, Plan, Step
-from outsize.planner.problem import Problem, expected_location
+from outsize.planner.problem import Problem, TooLarge, expected_location
 from outsize.planner.rounding import deciding_floats
 from outsize.rewrites.long_axes import narrow_indices
 from outsize.rewrites.windows import as_dynamic_update
@@ -34,11 +35,33 @@ def _homes(values: Sequence[Value], room: int) -> list[Location]:
 
 def _branch(node: Node, operands: Sequence[Location], outer: Problem, planner: Planner) -> Branch:
     problem = _inner(outer, operands[1:], _homes(node.outputs, outer.machine.buffer), outer.machine.working)
-    plans = [planner(flatten(branch), problem) for branch in node.params["branches"]]
+    plans, refusals = [], {}
+    for i, branch in enumerate(node.params["branches"]):
+        try:
+            plans.append(planner(flatten(branch), problem))
+        except (TooLarge, UnsupportedError) as error:
+            # A branch may exist only to report an error, or serve inputs of another kind.
+            refusals[i] = _refusal_if_taken(node, error, outer.machine.budget)
+            if len(refusals) == len(node.params["branches"]):
+                raise
+            plans.append(Plan(Graph([], [], [], {}), [], {}, problem.machine))
     figures = {name: max(getattr(plan, name) for plan in plans) for name in (*_COUNTED, "scratch_bytes")}
     memory = max(plan.peak_memory for plan in plans)
     return Branch(
-        nodes=[node], inputs=node.inputs, outputs=node.outputs, branches=plans, memory=memory, **figures
+        nodes=[node], inputs=node.inputs, outputs=node.outputs, branches=plans, refusals=refusals,
+        memory=memory, **figures,
+    )  # fmt: skip
+
+
+def _refusal_if_taken(node: Node, error: TooLarge | UnsupportedError, budget: int) -> str:
+    taken = f"The conditional at {node.source or 'an unknown line'} took a branch that cannot run."
+    if isinstance(error, UnsupportedError):
+        return f"{taken} {error}"
+    culprit = error.node or node
+    return (
+        f"{taken} Its `{culprit.name}` at {culprit.source or 'an unknown line'} needs "
+        f"{format_bytes(error.needed)} at once, and the budget is {format_bytes(budget)}. Raise the budget to "
+        "twice what it needs, or apply it to parts of its operands."
     )
 
 

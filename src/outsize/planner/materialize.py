@@ -45,7 +45,7 @@ def separate_results(graph: Graph, problem: Problem) -> Graph:
             needs_copy = True
         elif _is_step(node, problem):
             needs_copy = not is_readable
-        elif _is_free_to_copy(node):
+        elif _is_free_to_copy(node) and not (is_readable and must_materialize(node)):
             needs_copy = True
         else:
             needs_copy = not is_readable and (value in used or graph.outputs.count(value) > 1)

@@ -168,6 +168,8 @@ class Branch(Step):
     """A choice between plans. Its figures are those of the most expensive."""
 
     branches: list["Plan"]
+    # For each branch that cannot run, and whose plan is therefore empty, the error to raise if it is taken.
+    refusals: dict[int, str] = field(default_factory=dict)
 
     @property
     def is_trivial(self) -> bool:
@@ -175,7 +177,8 @@ class Branch(Step):
 
     @property
     def how(self) -> str:
-        return f"one of {len(self.branches)} branches"
+        refused = f", {len(self.refusals)} refused if taken" if self.refusals else ""
+        return f"one of {len(self.branches)} branches{refused}"
 
     @property
     def subplans(self) -> list["Plan"]:

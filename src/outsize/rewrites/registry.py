@@ -1,7 +1,7 @@
 """The ordered list of rewrites, and the choice among those that match a node."""
 
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, TypeVar
 
@@ -48,6 +48,8 @@ Rewrite = Callable[[Node, RewriteContext], Proposal]
 R = TypeVar("R", bound=Rewrite)
 
 REWRITES: dict[str, list[Rewrite]] = {}
+UNKNOWN = "*"  # stands for every primitive that has no rewrite of its own
+_PATTERNS: dict[str, list[Rewrite]] = {}
 
 
 def rewrite(*names: str) -> Callable[[R], R]:
@@ -64,18 +66,36 @@ def rewrite(*names: str) -> Callable[[R], R]:
     return register
 
 
+def pattern(*names: str) -> Callable[[R], R]:
+    """Register a rewrite that must see a node's operands as they were written, and so runs before the rest."""
+
+    def register(function: R) -> R:
+        for name in names:
+            _PATTERNS.setdefault(name, []).append(function)
+        return function
+
+    return register
+
+
 def apply_rewrites(graph: Graph, context: RewriteContext) -> Graph:
     """Return a graph in which each node has its best replacement, whose own nodes are rewritten in turn."""
-    return rebuild(graph, replace=lambda node: _best(node, context))
+    if not context.fits and any(node.name in _PATTERNS for node in graph.nodes):
+        graph = rebuild(graph, replace=lambda node: _best(node, _PATTERNS.get(node.name, ()), context))
+    return rebuild(graph, replace=lambda node: _best(node, _candidates(node.name), context))
 
 
-def _best(node: Node, context: RewriteContext) -> Replacement | None:
+def _candidates(name: str) -> list[Rewrite]:
+    # Patterns are tried again, for the nodes that rewrites bring in.
+    return [*_PATTERNS.get(name, ()), *REWRITES.get(name, ())] or REWRITES[UNKNOWN]
+
+
+def _best(node: Node, functions: Sequence[Rewrite], context: RewriteContext) -> Replacement | None:
     """Choose the proposal that saves most, and among equals the first."""
     is_empty = node.outputs and not any(value.size for value in node.outputs)
     if is_empty and any(value.shape for value in node.inputs) and not node.has_effects:
         return Replacement(lambda: [jnp.zeros(value.shape, value.dtype) for value in node.outputs], [])
     offers: list[tuple[str, Replacement]] = []
-    for function in REWRITES.get(node.name, ()):
+    for function in functions:
         proposal = function(node, context)
         if isinstance(proposal, Replacement) and proposal.saving < 0:
             proposal = Declined(f"it would take {-proposal.saving:.3g} s longer")

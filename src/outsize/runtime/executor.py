@@ -8,6 +8,7 @@ from typing import cast
 
 import jax
 
+from outsize.errors import UnsupportedError
 from outsize.external.base import View
 from outsize.external.views import RowOf
 from outsize.ir.control_flow import loop_signature
@@ -125,7 +126,9 @@ class Executor:
             case HostLoop():
                 results = self._loop(frame, step, operands)
             case Branch():
-                results = self._run(step.branches[scalar(operands[0])], operands[1:], {})
+                if (taken := scalar(operands[0])) in step.refusals:
+                    raise UnsupportedError(step.refusals[taken])
+                results = self._run(step.branches[taken], operands[1:], {})
         for source in sources:  # a change during the step would have mixed old and new contents
             source.check()
         for monitor in self.monitors:

@@ -13,7 +13,7 @@ from jax.lax import FftType
 
 from outsize.ir.graph import DType, Node
 from outsize.ir.primitives import internal_primitive
-from outsize.tiling.rules import TRANSCENDENTAL, TileContext, Tiling, batched, parallel, rule
+from outsize.tiling.rules import TRANSCENDENTAL, Axis, Factor, TileContext, Tiling, batched, parallel, rule
 
 INVERSES = FftType.IFFT, FftType.IRFFT
 FFT_WORK = 4 * TRANSCENDENTAL  # for each point
@@ -164,3 +164,37 @@ def chirp(node: Node) -> Tiling:
         return [_unit_roots(j * j - turns * period, period, result.dtype)]
 
     return Tiling(parallel(result.shape), [], [[0, 1]], emit, cost=4 * TRANSCENDENTAL, max_index=2**63)
+
+
+# The convolution of a signal with a short filter along the last `count` axes, followed by zeros up to `shape`.
+# The other axes broadcast.
+convolution_p = internal_primitive(
+    "fft_convolution", lambda x, taps, *, shape, count: ShapedArray(shape, x.dtype)
+)
+
+
+@rule("fft_convolution")
+def overlap_save(node: Node) -> Tiling:
+    (signal, taps), (result,) = node.inputs, node.outputs
+    axes = range(result.ndim - node.params["count"], result.ndim)
+    is_complex = jnp.issubdtype(result.dtype, jnp.complexfloating)
+    forward, back = (jnp.fft.fftn, jnp.fft.ifftn) if is_complex else (jnp.fft.rfftn, jnp.fft.irfftn)
+
+    def emit(tile: TileContext, x: Array, weights: Array) -> list[Array]:
+        lengths = [fast_length(x.shape[axis]) for axis in axes]
+        circular = back(forward(tile.masked(x, 0, axes, 0), lengths) * forward(weights, lengths), lengths)
+        return [circular[(..., *(slice(taps.shape[axis] - 1, x.shape[axis]) for axis in axes))]]
+
+    def window(axis: int) -> Axis:
+        return lambda domain: domain[axis].windows(1, 1 - taps.shape[axis], taps.shape[axis])
+
+    batches = [[a if v.shape[a] == result.shape[a] else None for a in range(axes[0])] for v in (signal, taps)]
+    factors = [Factor(result.shape[a], least=min(taps.shape[a], result.shape[a])) for a in axes]
+    return Tiling(
+        parallel(result.shape[: axes[0]]) + factors,
+        [batches[0] + [window(axis) for axis in axes], batches[1] + [None] * len(axes)],
+        [range(result.ndim)],
+        emit,
+        cost=3 * FFT_WORK,
+        workspace=1,
+    )
