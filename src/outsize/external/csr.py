@@ -51,8 +51,8 @@ class _ExpandedOffsets(Source):
             ends = read_block(self.offsets, [row], [min(_OFFSETS_AT_ONCE, bottom - row) + 1]).astype(np.int64)
             if (np.diff(ends) < 0).any() or ends[1] <= first or ends[-1] > last:
                 raise OutsizeError(
-                    f"The row offsets (indptr) of a sparse matrix decrease somewhere after row {row:,}. Check "
-                    "that its parts are given in the order data, indices, indptr."
+                    f"The row offsets (indptr) of a sparse matrix decrease somewhere after row {row:,}. "
+                    "Check that its parts are given in the order data, indices, indptr."
                 )
             np.add.at(out, ends[1:] - first, out.dtype.type(1))
         np.cumsum(out, out=out)

@@ -1,8 +1,8 @@
 """Fourier transforms along an axis that no tile can hold, as a few passes of shorter ones.
 
-The stored axis is seen as a matrix, which takes a pass over its columns, one over its rows and one to transpose
-it: Cooley and Tukey's method in its "four-step" form. A length that cannot be folded so, such as a prime,
-becomes a convolution of one that can: Bluestein's method.
+The stored axis is seen as a matrix, which takes a pass over its columns, one over its rows and one to
+transpose it: Cooley and Tukey's method in its "four-step" form. A length that cannot be folded so, such as a
+prime, becomes a convolution of one that can: Bluestein's method.
 """
 
 import functools
@@ -138,7 +138,7 @@ def _of_real(x: Array, whole: AxisTransform, rows: int, columns: int) -> Array:
 
 
 def _of_hermitian(x: Array, whole: AxisTransform, rows: int, columns: int) -> Array:
-    """Transform only the left columns of the full spectrum, whose lower rows are the mirror image of ``x``."""
+    """Transform only the left columns of the full spectrum, whose lower rows mirror ``x``."""
     axis = whole.axis
     upper = _fold(x, axis, (rows + 1) // 2, columns)
     lower = jnp.flip(_fold(x, axis, rows // 2, columns, first=1), (axis, axis + 1)).conj()
@@ -157,7 +157,7 @@ def _own_mirrors(length: int) -> list[int]:
 
 
 def _bluestein(x: Array, *, transform: AxisTransform, folding: _Folding) -> Array:
-    """Since ``2 j k = j^2 + k^2 - (k - j)^2``, a transform is a convolution with a chirp, between two more."""
+    """Since ``2 j k = j^2 + k^2 - (k - j)^2``, a transform is a convolution with a chirp between two more."""
     axis, kind, length, dtype = transform.axis, transform.kind, transform.length, transform.dtype
     given, wanted = x.shape[axis], transform.result_length
     if kind == FftType.IRFFT:  # each frequency stands for its mirror image too

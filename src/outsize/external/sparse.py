@@ -1,8 +1,8 @@
 """The products of `jax.experimental.sparse`, in every format, and the choice of how to compute each.
 
-A product gathers from the dense operand, multiplies, and adds into the result. That is one pass while tiles can
-hold the axes that it gathers and adds along, and otherwise it is a `SparseProduct`. JAX's other sparse primitives
-are plain JAX inside, and are inlined like any library's.
+A product gathers from the dense operand, multiplies, and adds into the result. That is one pass while tiles
+can hold the axes that it gathers and adds along, and otherwise it is a `SparseProduct`. JAX's other sparse
+primitives are plain JAX inside, and are inlined like any library's.
 """
 
 import functools
@@ -39,7 +39,7 @@ class _SparseDot(NamedTuple):
     machine: Machine
 
     def __call__(self, values: Array, indices: list[Array], dense: Array) -> Array:
-        """``indices`` has an array for each axis that they address, or a single one with a last axis for those."""
+        """``indices`` has an array for each axis that they address, or one with a last axis for those."""
         is_packed = len(indices) == 1
         count = indices[0].ndim - 1 - is_packed
         is_matrix = len(self.shape) == count + 2 == values.ndim + 1 and len(self.contracted[0]) == 1
@@ -59,8 +59,8 @@ class _SparseDot(NamedTuple):
         lengths = [dense.shape[a] for a in others(dense.ndim, [axis])]
         if math.prod(lengths[1:]) * result.dtype.itemsize > self.machine.untiled:
             return False
-        # A tile holds whole columns of both dense arrays. If the entries are too many to be read again for each
-        # tile, it must hold all columns; and else enough of them to be read in runs.
+        # A tile holds whole columns of both dense arrays. If the entries are too many to be read again for
+        # each tile, it must hold all columns; and else enough of them to be read in runs.
         width = math.prod(lengths)
         if 3 * values.size * values.dtype.itemsize <= self.machine.large:
             width = min(width, max(_RUN // operand.dtype.itemsize, 1), _contiguous_after(operand, axis))
@@ -76,10 +76,10 @@ class _SparseDot(NamedTuple):
         return jnp.moveaxis(product(dense.astype(dtype), values.astype(dtype), *indices)[0], 0, len(batch))
 
     def _in_tiles(self, values: Array, indices: list[Array], dense: Array, count: int) -> Array:
-        """Map a product with a vector over every other axis, which puts those first, where tiles can cut them."""
+        """Map a product with a vector over every other axis. That puts those first, for tiles to cut."""
         (contracted, dense_contracted), (batched, dense_batched) = self.contracted, self.batched
         result = self.node.outputs[0]
-        # Axes are named: the sparse array's by their numbers, and the dense array's own by the numbers after those.
+        # The sparse array's axes are named by their numbers, and the dense array's own by those that follow.
         rank, free = len(self.shape), others(dense.ndim, dense_contracted, dense_batched)
         names = dict(
             zip(

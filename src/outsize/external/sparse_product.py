@@ -1,6 +1,6 @@
 """A sparse matrix times a dense one, where the result or the dense matrix does not fit.
 
-The result is made a *block* of rows at a time, from the entries of those rows and the dense rows that they name.
+The result is made a *block* of rows at a time, from those rows' entries and the dense rows that they name.
 A survey finds where each block's entries start. If they are out of order, or would have the dense matrix read
 many times for one block, they are first partitioned on disk: by block, and within that by *band* of columns.
 """
@@ -88,7 +88,7 @@ class SparseProduct(ExternalOp):
 
     def stages(self, operands: Sequence[Value], results: Sequence[Value], memory: int) -> list[Stage]:
         (dense, values, *indices), shares = operands, self._shares(operands[0], memory)
-        # Where each cell of blocks by bands starts, where the last ends, and whether the entries are in order.
+        # Where each cell of blocks by bands starts, where the last ends, and whether all are in order.
         starts, copies = Value([shares.blocks * shares.bands + 2], np.dtype(np.int64)), self._copies(values)
         tasks = -(-shares.blocks // shares.group) * -(-math.prod(dense.shape[1:2]) // shares.width)
         return [
@@ -100,7 +100,7 @@ class SparseProduct(ExternalOp):
     def _indices(
         self, sources: Sequence[Source], first: int, count: int, wanted: int = 2
     ) -> list[np.ndarray]:
-        """Return the rows of some entries, and if wanted their columns. Any out of range equal that range's end."""
+        """Return some entries' rows, and if wanted their columns. Any out of range equal the range's end."""
         order = [1, 0] if self.is_transposed else [0, 1]
         if len(sources) == 1:
             pairs = read_block(sources[0], [first, 0], [count, 2])

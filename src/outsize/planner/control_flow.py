@@ -60,8 +60,8 @@ def _refusal_if_taken(node: Node, error: TooLarge | UnsupportedError, budget: in
     culprit = error.node or node
     return (
         f"{taken} Its `{culprit.name}` at {culprit.source or 'an unknown line'} needs "
-        f"{format_bytes(error.needed)} at once, and the budget is {format_bytes(budget)}. Raise the budget to "
-        "twice what it needs, or apply it to parts of its operands."
+        f"{format_bytes(error.needed)} at once, and the budget is {format_bytes(budget)}. Raise the budget "
+        "to twice what it needs, or apply it to parts of its operands."
     )
 
 

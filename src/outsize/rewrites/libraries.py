@@ -36,8 +36,8 @@ def inline_implementation(node: Node, context: RewriteContext) -> Proposal:
 
 @rewrite("cond")
 def equinox_check(node: Node, context: RewriteContext) -> Proposal:
-    # `equinox.error_if(x, ...)` chooses between `x` and a callback that raises, and is declared to give an array
-    # like `x`. Driving that would store `x`, and leave no room for the callback. So only a flag is chosen.
+    # `equinox.error_if(x, ...)` chooses between `x` and a callback that raises, and is declared to give an
+    # array like `x`. Driving that would store `x`, and leave no room for the callback. So a flag is chosen.
     if context.fits or len(node.params["branches"]) != 2 or node.has_effects:
         return None
     passing, failing = node.params["branches"]

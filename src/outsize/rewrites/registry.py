@@ -80,7 +80,7 @@ def rewrite(*primitives: Primitive | str) -> Callable[[R], R]:
 
 
 def pattern(*names: str) -> Callable[[R], R]:
-    """Register a rewrite that must see a node's operands as they were written, and so runs before the rest."""
+    """Register a rewrite that must see a node's operands as they were written, and so runs first."""
 
     def register(function: R) -> R:
         for name in names:

@@ -52,7 +52,7 @@ def fft(node: Node) -> Tiling:
 
 
 class Twiddle(NamedTuple):
-    """Factors that turn the element at k along an axis, and j along the next, by ``k j / period`` of a circle."""
+    """Factors that turn the element at k on an axis, and j on the next, by ``k j / period`` of a circle."""
 
     period: int
     comes_first: bool = False  # they apply to the operand of a transform, and not to its result
@@ -146,8 +146,8 @@ def _unit_roots(phases: Array, period: int, dtype: DType) -> Array:
     return lax.complex(jnp.cos(angles), jnp.sin(angles))
 
 
-# The matrix that holds exp(-pi i j^2 / length) in C order, for j from 0. From the position `wrap` on, j counts
-# from the matrix' end instead, and so is negative.
+# The matrix that holds exp(-pi i j^2 / length) in C order, for j from 0. From the position `wrap` on, j
+# counts from the matrix' end instead, and so is negative.
 chirp_p = internal_primitive("chirp", lambda *, shape, dtype, length, wrap: ShapedArray(shape, dtype))
 
 
@@ -166,8 +166,8 @@ def chirp(node: Node) -> Tiling:
     return Tiling(parallel(result.shape), [], [[0, 1]], emit, cost=4 * TRANSCENDENTAL, max_index=2**63)
 
 
-# The convolution of a signal with a short filter along the last `count` axes, followed by zeros up to `shape`.
-# The other axes broadcast.
+# The convolution of a signal with a short filter along the last `count` axes, followed by zeros up to
+# `shape`. The other axes broadcast.
 convolution_p = internal_primitive(
     "fft_convolution", lambda x, taps, *, shape, count: ShapedArray(shape, x.dtype)
 )

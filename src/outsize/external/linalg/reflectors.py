@@ -138,7 +138,7 @@ def _multiply_panel(
 
 @dataclass(frozen=True)
 class FormQ(MatrixOp):
-    """Gives the first ``columns`` of the product of the reflectors. The operands are the results of `geqrf`."""
+    """Gives the first ``columns`` of the product of the reflectors that `geqrf` gave."""
 
     name = "form_q"
     columns: int
