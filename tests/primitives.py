@@ -20,10 +20,10 @@ DRIVEN = {
 WHOLE = {
     "Collectives outside `shard_map` and `xmap`": "all_gather all_to_all axis_index pmax pmin ppermute "
     "psum psum_invariant ragged_all_to_all",
-    "Callbacks and foreign code": "debug_callback debug_print ffi_call io_callback pure_callback",
+    "Callbacks and foreign code": "debug_callback debug_print ffi_call io_callback",
     "Random numbers that are no function of position": "rng_bit_generator rng_uniform",
     "Tokens": "after_all create_token dce_sink empty2",
-    "Others": "cholesky_update custom_lin select_and_scatter",
+    "Others": "custom_lin select_and_scatter",
 }
 FUNCTIONS = """# Functions and primitives
 
