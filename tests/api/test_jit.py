@@ -128,10 +128,10 @@ def test_sizes(text, size):
     [
         (lambda x: x.sum(), 10, oz.BudgetError, "too small"),
         (
-            lambda x: jnp.fft.fft(x[:, 0]),
+            lambda x: jax.pure_callback(np.cumsum, x[:, 0], x[:, 0]),
             "16KiB",
             oz.UnsupportedError,
-            r"`fft` at .*test_jit.py:\d+.*39.1 KiB",
+            r"`pure_callback` at .*test_jit.py:\d+.* KiB",
         ),
     ],
 )

@@ -165,7 +165,7 @@ def test_threads_share_a_workers_budget(x):
         assert f.explain(x).peak_memory <= f.explain(x).budget == 2**18
         assert_close(f(x), jax.jit(programs.standardise)(data(20_001)))
         with pytest.raises(oz.UnsupportedError, match="each of a worker's 4 threads"):
-            oz.jit(lambda x: jnp.fft.fft(x[:, 0]), budget="256KiB", cluster=client)(x)
+            oz.jit(lambda x: jnp.linalg.eigvals(x[:200, :1] * x[:200, 0]), budget="256KiB", cluster=client)(x)
 
 
 def test_the_default_budget_follows_the_memory_limit(client, x):

@@ -150,8 +150,8 @@ def test_random_keys_can_be_on_disk():
 
 
 def test_a_lazy_error_names_the_line_that_asked():
-    with pytest.raises(oz.UnsupportedError, match=r"cholesky.*test_laziness.py"):
-        jnp.linalg.cholesky(disk((400, 400))).block_until_ready()
+    with pytest.raises(oz.UnsupportedError, match=r"eig.*test_laziness.py"):
+        jnp.linalg.eigvals(disk((400, 400))).block_until_ready()
 
 
 def test_a_program_can_absorb_its_lazy_arguments(plans):

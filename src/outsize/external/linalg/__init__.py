@@ -1,7 +1,7 @@
 """Dense linear algebra on matrices that do not fit, by calls of BLAS and LAPACK on tiles.
 
-A `matrix` is a view of a stored array. An algorithm adds its tasks to a `schedule`, which knows from that
-what the algorithm reads and writes. A Cholesky factorisation in five blocks of columns has a stage for each
+A `matrix` is a view of a stored array. An operation adds its tasks to an `algorithm`, which knows from
+that what it reads and writes. A Cholesky factorisation in five blocks of columns has a stage for each
 diagonal tile, one for the tiles under it, and one that writes the result:
 
 >>> import numpy as np

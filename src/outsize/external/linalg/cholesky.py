@@ -8,6 +8,7 @@ from jax.core import ShapedArray
 
 from outsize.external.base import operation_of
 from outsize.external.linalg import blas, patterns
+from outsize.external.linalg.algorithm import Algorithm, MatrixOp, Use
 from outsize.external.linalg.matrix import (
     Matrix,
     block,
@@ -19,7 +20,6 @@ from outsize.external.linalg.matrix import (
     tile_room,
 )
 from outsize.external.linalg.rewriting import has_large_matrix, in_lapack_types
-from outsize.external.linalg.schedule import MatrixOp, Schedule, Use
 from outsize.ir.graph import Node, Replacement
 from outsize.rewrites.registry import Proposal, RewriteContext, rewrite
 
@@ -58,24 +58,24 @@ class Cholesky(MatrixOp):
     def result_types(self, *operands: ShapedArray) -> Sequence[ShapedArray]:
         return operands
 
-    def describe(self, schedule: Schedule) -> None:
-        a, result = schedule.arrays
+    def describe(self, algorithm: Algorithm) -> None:
+        a, result = algorithm.arrays
         a = a.T if self.transpose else a
         a = a.conj() if self.conjugate else a
-        n, room = a.shape[0], tile_room(schedule.memory, a.dtype, 3)
+        n, room = a.shape[0], tile_room(algorithm.memory, a.dtype, 3)
         side = square_side(n, room)
         count = count_blocks(n, side)
         # Transposed, so that its tiles are row-major like the operand's and the result's.
-        factor = schedule.temporary(n, n, a.dtype, side).T
-        failures = schedule.temporary(1, count, np.dtype(bool), 1)
+        factor = algorithm.temporary(n, n, a.dtype, side).T
+        failures = algorithm.temporary(1, count, np.dtype(bool), 1)
         for j, columns in enumerate(blocks(n, side)):
             below, before, tiles = slice(columns.stop, n), slice(0, columns.start), count - j - 1
-            schedule.add(
+            algorithm.add(
                 self._factorise_diagonal, 1,
                 Use(a[columns, columns], reads=1, width=side), Use(factor[columns, before], reads=1),
                 Use(factor[columns, columns], writes=1), Use(failures[:, j : j + 1], writes=1),
             )  # fmt: skip
-            schedule.add(
+            algorithm.add(
                 self._solve_below, tiles,
                 Use(a[below, columns], reads=1, width=side),
                 Use(a[columns, below].H, reads=self.symmetrize, width=side),
@@ -83,7 +83,7 @@ class Cholesky(MatrixOp):
                 Use(factor[columns, columns], reads=tiles), Use(factor[below, columns], writes=1),
             )  # fmt: skip
         uses = Use(factor, reads=(count + 1) / count / 2), Use(failures, reads=count), Use(result, writes=1)
-        schedule.add(_write_factor, count, *uses, side=side, room=room)
+        algorithm.add(_write_factor, count, *uses, side=side, room=room)
 
     def _factorise_diagonal(self, task: int, a: Matrix, left: Matrix, factor: Matrix, failed: Matrix) -> None:
         tile = a.read("C")

@@ -15,6 +15,7 @@ import numpy as np
 from jax.core import ShapedArray
 
 from outsize.external.linalg import blas
+from outsize.external.linalg.algorithm import Algorithm, MatrixOp, Use
 from outsize.external.linalg.matrix import (
     Matrix,
     block,
@@ -24,7 +25,6 @@ from outsize.external.linalg.matrix import (
     evened,
     tile_room,
 )
-from outsize.external.linalg.schedule import MatrixOp, Schedule, Use
 
 _EXPECTED_SWEEPS, _MOST_SWEEPS = 8, 60
 _MOST_SLACK = 64
@@ -33,7 +33,7 @@ _EPS = float(np.finfo(np.float64).eps)
 _LAPACK_BLOCK = 32
 
 
-class Progress(NamedTuple):
+class Convergence(NamedTuple):
     """What is known after a sweep, or of one pair."""
 
     longest: float  # row
@@ -42,7 +42,7 @@ class Progress(NamedTuple):
     slack: float = 1  # multiplies the tolerance
 
     @classmethod
-    def read(cls, row: Matrix) -> "Progress":
+    def read(cls, row: Matrix) -> "Convergence":
         return cls(*row.read()[0].tolist())
 
     def write(self, row: Matrix) -> None:
@@ -50,7 +50,7 @@ class Progress(NamedTuple):
 
 
 def _goes_on(row: Matrix) -> bool:
-    progress = Progress.read(row)
+    progress = Convergence.read(row)
     return progress.error > 1 and progress.sweeps < _MOST_SWEEPS
 
 
@@ -82,22 +82,22 @@ class OrthogonalizeRows(MatrixOp):
         a, scales = operands
         return [ShapedArray(a.shape[:-1], scales.dtype), a]
 
-    def describe(self, schedule: Schedule) -> None:
-        a, scales, values, vectors = schedule.arrays
+    def describe(self, algorithm: Algorithm) -> None:
+        a, scales, values, vectors = algorithm.arrays
         n, dtype = a.shape[0], np.result_type(a.dtype, _FLOAT64)
         # A Gram matrix loses rows under sqrt(eps) of the longest, which shifted or narrow input lacks.
         by_gram = self.is_shifted or dtype != a.dtype
-        room = tile_room(schedule.memory, dtype, 1)
+        room = tile_room(algorithm.memory, dtype, 1)
         height = evened(n, min(math.isqrt(int(room / (3.2 if by_gram else 8))), n + 1) // 2)
         count, width = count_blocks(n, height), evened(n, (room - 4 * height**2) // (4 * height))
         tolerance = 4 * _EPS * math.sqrt(2 * height) if dtype == a.dtype else 1e-11
         rotate = functools.partial(_rotate, width=width, by_gram=by_gram, tolerance=tolerance)
 
         def rows() -> Matrix:
-            return schedule.temporary(n, n, dtype, height)
+            return algorithm.temporary(n, n, dtype, height)
 
         def records(length: int) -> Matrix:
-            return schedule.temporary(length, len(Progress._fields), _FLOAT64, count)
+            return algorithm.temporary(length, len(Convergence._fields), _FLOAT64, count)
 
         def sweep(old: Matrix, before: Matrix) -> tuple[Matrix, Matrix]:
             turns = range(count) if count > 2 else range(1, count)
@@ -106,17 +106,17 @@ class OrthogonalizeRows(MatrixOp):
             for turn, size in zip(turns, sizes):
                 new = rows()
                 uses = Use(old, reads=2), Use(new, writes=1), Use(before, reads=size)
-                schedule.add(rotate, size, *uses, Use(notes[first : first + size], writes=1), turn=turn)
+                algorithm.add(rotate, size, *uses, Use(notes[first : first + size], writes=1), turn=turn)
                 old, first = new, first + size
-            schedule.add(_sum_up, 1, Use(notes, reads=1), Use(before, reads=1), Use(after, writes=1))
+            algorithm.add(_sum_up, 1, Use(notes, reads=1), Use(before, reads=1), Use(after, writes=1))
             return old, after
 
         start, progress = rows(), records(1)
         uses = Use(a, reads=1, width=width), Use(scales, reads=count), Use(start, writes=1)
-        schedule.add(_start, count, *uses, Use(progress, writes=1), width=width)
-        end, progress = schedule.iterate(sweep, (start, progress), _goes_on, _EXPECTED_SWEEPS)
+        algorithm.add(_start, count, *uses, Use(progress, writes=1), width=width)
+        end, progress = algorithm.iterate(sweep, (start, progress), _goes_on, _EXPECTED_SWEEPS)
         uses = Use(end, reads=2), Use(scales, reads=count), Use(progress, reads=count)
-        schedule.add(_finish, count, *uses, Use(values, writes=1), Use(vectors, writes=1), width=width)
+        algorithm.add(_finish, count, *uses, Use(values, writes=1), Use(vectors, writes=1), width=width)
 
 
 def _scaling(scales: Matrix) -> tuple[float, float]:
@@ -136,7 +136,7 @@ def _start(task: int, a: Matrix, scales: Matrix, new: Matrix, progress: Matrix, 
         new[rows, columns].write(tile)
         del tile
     if task == 0:
-        Progress(longest=0, error=math.inf).write(progress)
+        Convergence(longest=0, error=math.inf).write(progress)
 
 
 def _read_pair(pair: Sequence[Matrix], columns: slice) -> np.ndarray:
@@ -162,10 +162,10 @@ def _rotate(
     assert old.height
     n, height = old.shape[0], old.height
     members = [block(i, height) for i in partners(count_blocks(n, height), turn)[task]]
-    rotation, note = None, Progress(0, 0)
+    rotation, note = None, Convergence(0, 0)
     if len(members) == 2:
         find = _rotation_by_gram if by_gram else _rotation_by_qr
-        rotation, note = find([old[rows] for rows in members], width, Progress.read(before), tolerance)
+        rotation, note = find([old[rows] for rows in members], width, Convergence.read(before), tolerance)
     note.write(notes[task : task + 1])
     # A pair that is orthogonal enough stays as it is. So a sweep with no rotation has seen every two rows.
     if rotation is None:
@@ -181,23 +181,23 @@ def _rotate(
         del tile, rotated
 
 
-def _assess(gram: np.ndarray, known: Progress, tolerance: float, noise: float) -> Progress:
+def _assess(gram: np.ndarray, known: Convergence, tolerance: float, noise: float) -> Convergence:
     """Judge the lower triangle of a Gram matrix, by what dropping each product would change in the matrix."""
     lengths = np.sqrt(gram.diagonal().real)
     if not np.isfinite(lengths).all():
-        return Progress(math.nan, math.nan)
+        return Convergence(math.nan, math.nan)
     longest = max(known.longest, lengths.max())
     floor = max(noise * lengths.max() ** 2, (tolerance * longest) ** 2, np.finfo(np.float64).tiny)
     allowed = known.slack * np.maximum(tolerance * longest * lengths, floor)
     ratios = np.abs(gram)
     np.fill_diagonal(ratios, 0)
     ratios /= np.maximum.outer(allowed, allowed)
-    return Progress(longest, ratios.max())
+    return Convergence(longest, ratios.max())
 
 
 def _rotation_by_gram(
-    pair: Sequence[Matrix], width: int, known: Progress, tolerance: float
-) -> tuple[np.ndarray | None, Progress]:
+    pair: Sequence[Matrix], width: int, known: Convergence, tolerance: float
+) -> tuple[np.ndarray | None, Convergence]:
     size, dtype = sum(rows.shape[0] for rows in pair), pair[0].dtype
     gram = np.zeros((size, size), dtype, "F")
     for columns in blocks(pair[0].shape[1], width):
@@ -211,8 +211,8 @@ def _rotation_by_gram(
 
 
 def _rotation_by_qr(
-    pair: Sequence[Matrix], width: int, known: Progress, tolerance: float
-) -> tuple[np.ndarray | None, Progress]:
+    pair: Sequence[Matrix], width: int, known: Convergence, tolerance: float
+) -> tuple[np.ndarray | None, Convergence]:
     size, dtype = sum(rows.shape[0] for rows in pair), pair[0].dtype
     r, append = np.zeros((size, size), dtype, "F"), blas.routine("tpqrt", dtype)
     for columns in blocks(pair[0].shape[1], width):
@@ -233,10 +233,10 @@ def _rotation_by_qr(
 
 def _sum_up(task: int, notes: Matrix, before: Matrix, after: Matrix) -> None:
     longest, error, *_ = np.max([notes[band].read().max(0) for band in notes.bands()], 0)
-    last = Progress.read(before)
+    last = Convergence.read(before)
     # Among close singular values, LAPACK's own rotations can be a little less accurate than the tolerance.
     is_stalled = error > last.error / 2 and max(error, 2) * last.slack <= _MOST_SLACK
-    Progress(longest, error, last.sweeps + 1, last.slack * (2 if is_stalled else 1)).write(after)
+    Convergence(longest, error, last.sweeps + 1, last.slack * (2 if is_stalled else 1)).write(after)
 
 
 def _finish(
@@ -244,7 +244,7 @@ def _finish(
 ) -> None:
     rows, (factor, shift), parts = end.bands()[task], _scaling(scales), blocks(end.shape[1], width)
     lengths = np.sqrt(sum(np.linalg.norm(end[rows, columns].read("C"), axis=1) ** 2 for columns in parts))
-    if not Progress.read(progress).error <= 1:
+    if not Convergence.read(progress).error <= 1:
         lengths[:] = math.nan
     values[:, rows].write(((lengths - shift) / factor).astype(values.dtype)[None])
     divisors = np.where(lengths == 0, 1, lengths)[:, None]

@@ -14,6 +14,7 @@ from jax import Array, lax
 from jax.core import ShapedArray
 
 from outsize.external.linalg import blas
+from outsize.external.linalg.algorithm import Algorithm, MatrixOp, Use
 from outsize.external.linalg.matrix import Matrix, blocks, copy, tile_room
 from outsize.external.linalg.panels import Panels
 from outsize.external.linalg.pivots import (
@@ -25,7 +26,6 @@ from outsize.external.linalg.pivots import (
     take_rows,
 )
 from outsize.external.linalg.rewriting import has_large_matrix, in_lapack_types, rows_in_order
-from outsize.external.linalg.schedule import MatrixOp, Schedule, Use
 from outsize.ir.graph import Node
 from outsize.rewrites.registry import Proposal, RewriteContext, rewrite
 
@@ -60,13 +60,13 @@ class FactorLU(MatrixOp):
         (a,) = operands
         return [a, ShapedArray((*a.shape[:-2], a.shape[-1]), np.int32)]
 
-    def describe(self, schedule: Schedule) -> None:
-        a, result, all_pivots = schedule.arrays
+    def describe(self, algorithm: Algorithm) -> None:
+        a, result, all_pivots = algorithm.arrays
         m, n = a.shape
-        cut = Panels.of(m, n, tile_room(schedule.memory, a.dtype, 4))
+        cut = Panels.of(m, n, tile_room(algorithm.memory, a.dtype, 4))
         packed, pivots = (
-            schedule.temporary(m, n, a.dtype, cut.height),
-            schedule.temporary(1, n, all_pivots.dtype, 1),
+            algorithm.temporary(m, n, a.dtype, cut.height),
+            algorithm.temporary(1, n, all_pivots.dtype, 1),
         )
         for j, columns in enumerate(blocks(n, cut.width)):
             earlier, remaining = slice(0, columns.start), 1 - columns.start / m
@@ -76,17 +76,17 @@ class FactorLU(MatrixOp):
                 2 * j * share + remaining * (1 + 2.5 * levels),
                 1 + j * share + remaining * (1 + levels),
             )
-            schedule.add(
+            algorithm.add(
                 _factorise_panel, 1,
                 Use(a[:, columns], reads=1, width=cut.width), Use(packed[:, earlier], reads=share),
                 Use(packed[:, columns], reads, writes), Use(pivots[:, : columns.stop], 1, 1), cut=cut,
             )  # fmt: skip
         # The interchanges of later panels reach the lower factor only now, so that no task changes another's.
-        at_once = max(schedule.memory // (4 * BYTES_PER_PIVOT), 1)
+        at_once = max(algorithm.memory // (4 * BYTES_PER_PIVOT), 1)
         for columns in blocks(n, cut.width):
             passes = len(range(columns.stop, n, at_once)) * (1 - columns.stop / m)
-            panel = schedule.temporary(m, columns.stop - columns.start, a.dtype, cut.height)
-            schedule.add(
+            panel = algorithm.temporary(m, columns.stop - columns.start, a.dtype, cut.height)
+            algorithm.add(
                 _write_panel, 1,
                 Use(packed[:, columns], reads=1), Use(pivots, reads=1),
                 Use(panel, *((1 + 2 * passes, 1 + passes) if columns.stop < n else (0, 0))),

@@ -25,7 +25,7 @@ class Matrix:
     a band is then one run of the file, however few its columns, and in the order that LAPACK wants.
     """
 
-    slot: int  # the array's number in its schedule
+    slot: int  # the array's number in its algorithm
     dtype: np.dtype
     rows: range  # these two are as stored, before any transposition
     columns: range

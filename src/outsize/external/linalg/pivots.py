@@ -7,8 +7,8 @@ from typing import NamedTuple
 import numpy as np
 from jax.core import ShapedArray
 
+from outsize.external.linalg.algorithm import Algorithm, MatrixOp, Use
 from outsize.external.linalg.matrix import Matrix, blocks, copy, count_blocks
-from outsize.external.linalg.schedule import MatrixOp, Schedule, Use
 from outsize.ir.graph import Node, Value
 from outsize.rewrites.registry import Proposal, RewriteContext, rewrite
 
@@ -89,15 +89,15 @@ class PermutationOfPivots(MatrixOp):
     def batch_shape(self, operands: Sequence[Value]) -> tuple[int, ...]:
         return operands[0].shape[:-1]
 
-    def describe(self, schedule: Schedule) -> None:
-        pivots, result = schedule.arrays
-        size = max(schedule.memory // (2 * BYTES_PER_PIVOT), 1)
+    def describe(self, algorithm: Algorithm) -> None:
+        pivots, result = algorithm.arrays
+        size = max(algorithm.memory // (2 * BYTES_PER_PIVOT), 1)
         order, passes = (
-            schedule.temporary(self.length, 1, result.dtype, size),
+            algorithm.temporary(self.length, 1, result.dtype, size),
             count_blocks(pivots.size, size),
         )
         uses = Use(pivots, reads=1), Use(order, 2 * passes + 1, passes + 1), Use(result.T, writes=1)
-        schedule.add(_permute, 1, *uses, size=size)
+        algorithm.add(_permute, 1, *uses, size=size)
 
 
 def _permute(task: int, pivots: Matrix, order: Matrix, result: Matrix, *, size: int) -> None:

@@ -14,11 +14,11 @@ from jax import Array, lax
 from jax.core import ShapedArray
 
 from outsize.external.linalg import blas
+from outsize.external.linalg.algorithm import Algorithm, MatrixOp, Use
 from outsize.external.linalg.matrix import Matrix, blocks, copy, tile_room
 from outsize.external.linalg.panels import Panels
 from outsize.external.linalg.reflectors import FormQ, reflect, triangle_of
 from outsize.external.linalg.rewriting import has_large_matrix, in_lapack_types
-from outsize.external.linalg.schedule import MatrixOp, Schedule, Use
 from outsize.ir.graph import Node
 from outsize.rewrites.registry import Declined, Proposal, RewriteContext, rewrite
 
@@ -73,20 +73,20 @@ class FactorQR(MatrixOp):
         (a,) = operands
         return [a, ShapedArray((*a.shape[:-2], a.shape[-1]), a.dtype)]
 
-    def describe(self, schedule: Schedule) -> None:
-        a, result, taus = schedule.arrays
+    def describe(self, algorithm: Algorithm) -> None:
+        a, result, taus = algorithm.arrays
         m, n = a.shape
-        cut = Panels.of(m, n, tile_room(schedule.memory, a.dtype, 3.5))
+        cut = Panels.of(m, n, tile_room(algorithm.memory, a.dtype, 3.5))
         packed, triangles = (
-            schedule.temporary(m, n, a.dtype, cut.height),
-            schedule.temporary(n, cut.width, a.dtype, cut.width),
+            algorithm.temporary(m, n, a.dtype, cut.height),
+            algorithm.temporary(n, cut.width, a.dtype, cut.width),
         )
         for j, columns in enumerate(blocks(n, cut.width)):
             earlier, remaining = slice(0, columns.start), 1 - columns.start / m
             share = (1 + remaining + cut.width / m) / 2  # of an earlier panel that is not above its diagonal
             levels = cut.halvings(m - columns.start)
             reads = 1 + 2 * j * share + remaining * (1 + (columns.stop < n) + 2.5 * levels)
-            schedule.add(
+            algorithm.add(
                 _factorise_panel, 1,
                 Use(a[:, columns], reads=1, width=cut.width), Use(packed[:, earlier], reads=2 * share),
                 Use(triangles[earlier], reads=1),

@@ -10,6 +10,7 @@ import numpy as np
 from jax.core import ShapedArray
 
 from outsize.external.linalg import blas
+from outsize.external.linalg.algorithm import Algorithm, MatrixOp, Use
 from outsize.external.linalg.matrix import (
     Matrix,
     block,
@@ -22,7 +23,6 @@ from outsize.external.linalg.matrix import (
     tile_room,
 )
 from outsize.external.linalg.rewriting import has_large_matrix, in_lapack_types, matrix_bytes
-from outsize.external.linalg.schedule import MatrixOp, Schedule, Use
 from outsize.ir.graph import Node
 from outsize.rewrites.registry import Proposal, RewriteContext, rewrite
 
@@ -78,26 +78,26 @@ def blocked_ormqr(node: Node, context: RewriteContext) -> Proposal:
 
 
 def _multiply(
-    schedule: Schedule, v: Matrix, taus: Matrix, c: Matrix | None, result: Matrix, adjoint: bool
+    algorithm: Algorithm, v: Matrix, taus: Matrix, c: Matrix | None, result: Matrix, adjoint: bool
 ) -> None:
     """Add the stages for ``result = q @ c`` or ``q.H @ c``. With no ``c`` it is columns of ``q``."""
     (m, n), count = result.shape, min(taus.size, *v.shape)
-    room = tile_room(schedule.memory, v.dtype, 3)
+    room = tile_room(algorithm.memory, v.dtype, 3)
     side = square_side(count, room)
     height = min(max(room // max(side, square_side(n, room)) // side, 1) * side, m)
     width = evened(n, room // height)
-    v, triangles = v[:, :count], schedule.temporary(count, side, v.dtype, side)
+    v, triangles = v[:, :count], algorithm.temporary(count, side, v.dtype, side)
     depth, panels = count_blocks(count, side), count_blocks(n, width)
     share = 1 - max(count - side, 0) / m / 2  # of a panel that is not above its diagonal
     uses = Use(v, reads=share, width=side), Use(taus, reads=1), Use(triangles, writes=1)
-    schedule.add(_write_triangle, depth, *uses, height=height)
+    algorithm.add(_write_triangle, depth, *uses, height=height)
     needed = 1 if c else min((1 + side / max(count, 1)) * 2 / 3, 1)
     applied = depth * share * needed
-    schedule.add(
+    algorithm.add(
         _multiply_panel, panels,
         Use(v, reads=2 * panels * share * needed, width=side),
         Use(triangles, reads=panels * needed * bool(count)),
-        Use(schedule.temporary(m, n, v.dtype, height), 1 + 2 * applied, 1 + applied), Use(result, writes=1),
+        Use(algorithm.temporary(m, n, v.dtype, height), 1 + 2 * applied, 1 + applied), Use(result, writes=1),
         *([Use(c, reads=1, width=height if c.is_transposed else width)] if c else []),
         width=width, height=height, adjoint=adjoint,
     )  # fmt: skip
@@ -146,9 +146,9 @@ class FormQ(MatrixOp):
     def result_types(self, *operands: ShapedArray) -> Sequence[ShapedArray]:
         return [ShapedArray((*operands[0].shape[:-1], self.columns), operands[0].dtype)]
 
-    def describe(self, schedule: Schedule) -> None:
-        v, taus, result = schedule.arrays
-        _multiply(schedule, v, taus, None, result, adjoint=False)
+    def describe(self, algorithm: Algorithm) -> None:
+        v, taus, result = algorithm.arrays
+        _multiply(algorithm, v, taus, None, result, adjoint=False)
 
 
 @dataclass(frozen=True)
@@ -162,7 +162,7 @@ class ApplyQ(MatrixOp):
     def result_types(self, *operands: ShapedArray) -> Sequence[ShapedArray]:
         return operands[2:]
 
-    def describe(self, schedule: Schedule) -> None:
-        v, taus, c, result = schedule.arrays
+    def describe(self, algorithm: Algorithm) -> None:
+        v, taus, c, result = algorithm.arrays
         c, result = (c, result) if self.left else (c.H, result.H)
-        _multiply(schedule, v, taus, c, result, adjoint=self.adjoint == self.left)
+        _multiply(algorithm, v, taus, c, result, adjoint=self.adjoint == self.left)

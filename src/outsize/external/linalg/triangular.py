@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from jax.core import ShapedArray
 
 from outsize.external.linalg import blas
+from outsize.external.linalg.algorithm import Algorithm, MatrixOp, Use
 from outsize.external.linalg.matrix import Matrix, block, blocks, count_blocks, evened, square_side, tile_room
 from outsize.external.linalg.patterns import unwrapped
 from outsize.external.linalg.rewriting import has_large_matrix, in_lapack_types
-from outsize.external.linalg.schedule import MatrixOp, Schedule, Use
 from outsize.ir.graph import Node, Replacement
 from outsize.rewrites.registry import Proposal, RewriteContext, rewrite
 from outsize.storage.transfer import GAP
@@ -57,22 +57,22 @@ class SolveTriangle(MatrixOp):
     def _is_forward(self) -> bool:
         return self.lower != self._is_turned
 
-    def describe(self, schedule: Schedule) -> None:
-        t, b, x = schedule.arrays
+    def describe(self, algorithm: Algorithm) -> None:
+        t, b, x = algorithm.arrays
         t = t.conj() if self.conjugate else t
         t = t.T if self._is_turned else t
         b, x = (b, x) if self.left else (b.T, x.T)
-        (n, count), room = b.shape, tile_room(schedule.memory, t.dtype, 3)
+        (n, count), room = b.shape, tile_room(algorithm.memory, t.dtype, 3)
         side = square_side(n, room)
         if b.size <= room // 2:
             height = min(room // n, _TALLEST_STRIP)
             uses = Use(t, reads=_strip_share(t, height)), Use(b, reads=1), Use(x, writes=1)
-            return schedule.add(self._solve_in_memory, 1, *uses, height=height)
+            return algorithm.add(self._solve_in_memory, 1, *uses, height=height)
         width = evened(count, room // side)
-        solved, panels = schedule.temporary(n, count, t.dtype, side), count_blocks(count, width)
+        solved, panels = algorithm.temporary(n, count, t.dtype, side), count_blocks(count, width)
         for rows in self._in_order(n, side):
             known = self._known(rows)
-            schedule.add(
+            algorithm.add(
                 self._solve_tile, panels,
                 Use(t[rows, known], reads=panels, width=side), Use(t[rows, rows], reads=panels, width=side),
                 Use(b[rows], reads=1, width=width if self.left else side), Use(solved[known], reads=1),

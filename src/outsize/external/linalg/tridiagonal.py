@@ -7,6 +7,7 @@ import numpy as np
 from jax.core import ShapedArray
 
 from outsize.external.linalg import blas
+from outsize.external.linalg.algorithm import Algorithm, MatrixOp, Use
 from outsize.external.linalg.matrix import (
     Matrix,
     block,
@@ -18,7 +19,6 @@ from outsize.external.linalg.matrix import (
     tile_room,
 )
 from outsize.external.linalg.rewriting import in_lapack_types, matrix_bytes
-from outsize.external.linalg.schedule import MatrixOp, Schedule, Use
 from outsize.ir.graph import Node, Value
 from outsize.rewrites.registry import Declined, Proposal, RewriteContext, rewrite
 
@@ -49,22 +49,22 @@ class SolveTridiagonal(MatrixOp):
     def batch_shape(self, operands: Sequence[Value]) -> tuple[int, ...]:
         return operands[3].shape[:-2]
 
-    def describe(self, schedule: Schedule) -> None:
-        *diagonals, b, x = schedule.arrays
-        (n, count), room = b.shape, tile_room(schedule.memory, b.dtype, 4)
+    def describe(self, algorithm: Algorithm) -> None:
+        *diagonals, b, x = algorithm.arrays
+        (n, count), room = b.shape, tile_room(algorithm.memory, b.dtype, 4)
         width = evened(count, room // square_side(n, room))
         height = min(max(4 * room // (4 * width + _VECTORS), 2), _LONGEST_STRETCH)
         panels = count_blocks(count, width)
         # Each panel of right-hand sides has a copy of the three diagonals of U, which spares tasks waiting.
-        upper, y = (schedule.temporary(n, columns, b.dtype, height) for columns in (3 * panels, count))
-        singular = schedule.temporary(1, panels, np.dtype(bool), 1)
-        schedule.add(
+        upper, y = (algorithm.temporary(n, columns, b.dtype, height) for columns in (3 * panels, count))
+        singular = algorithm.temporary(1, panels, np.dtype(bool), 1)
+        algorithm.add(
             _eliminate, panels,
             *(Use(diagonal, reads=panels) for diagonal in diagonals), Use(b, reads=1, width=width),
             Use(upper, writes=1), Use(y, writes=1), Use(singular, writes=1), width=width,
         )  # fmt: skip
         uses = Use(upper, reads=1), Use(y, reads=1), Use(singular, reads=1), Use(x, writes=1)
-        schedule.add(_substitute, panels, *uses, width=width)
+        algorithm.add(_substitute, panels, *uses, width=width)
 
 
 def _padded(vector: Matrix, first: int, length: int, value: int) -> np.ndarray:

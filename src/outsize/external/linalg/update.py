@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from jax.core import ShapedArray
 
 from outsize.external.linalg import blas
+from outsize.external.linalg.algorithm import Algorithm, MatrixOp, Use
 from outsize.external.linalg.matrix import Matrix, blocks, tile_room
 from outsize.external.linalg.rewriting import has_large_matrix, in_lapack_types
-from outsize.external.linalg.schedule import MatrixOp, Schedule, Use
 from outsize.ir.graph import Node
 from outsize.rewrites.registry import Declined, Proposal, RewriteContext, rewrite
 
@@ -34,10 +34,10 @@ class UpdateCholesky(MatrixOp):
     def result_types(self, *operands: ShapedArray) -> Sequence[ShapedArray]:
         return operands[:1]
 
-    def describe(self, schedule: Schedule) -> None:
-        r, w, result = schedule.arrays
-        height = max(tile_room(schedule.memory, r.dtype, 2) // w.size, 1)
-        schedule.add(_update, 1, Use(r, reads=1), Use(w, reads=1), Use(result, writes=1), height=height)
+    def describe(self, algorithm: Algorithm) -> None:
+        r, w, result = algorithm.arrays
+        height = max(tile_room(algorithm.memory, r.dtype, 2) // w.size, 1)
+        algorithm.add(_update, 1, Use(r, reads=1), Use(w, reads=1), Use(result, writes=1), height=height)
 
 
 def _update(task: int, r: Matrix, w: Matrix, result: Matrix, *, height: int) -> None:

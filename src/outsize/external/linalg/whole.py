@@ -10,8 +10,8 @@ import numpy as np
 from jax.core import ShapedArray
 
 from outsize.external.linalg import blas
+from outsize.external.linalg.algorithm import Algorithm, MatrixOp, Use
 from outsize.external.linalg.matrix import Matrix, fill, nan_of
-from outsize.external.linalg.schedule import MatrixOp, Schedule, Use
 
 
 def _spectrum_type(a: ShapedArray) -> ShapedArray:
@@ -41,9 +41,9 @@ class WholeEigh(MatrixOp):
     def result_types(self, *operands: ShapedArray) -> Sequence[ShapedArray]:
         return [operands[0], _spectrum_type(operands[0])]
 
-    def describe(self, schedule: Schedule) -> None:
-        a, *results = schedule.arrays
-        schedule.add(self._decompose, 1, Use(a, reads=1), *(Use(x, writes=1) for x in results))
+    def describe(self, algorithm: Algorithm) -> None:
+        a, *results = algorithm.arrays
+        algorithm.add(self._decompose, 1, Use(a, reads=1), *(Use(x, writes=1) for x in results))
 
     def _decompose(self, task: int, a: Matrix, *results: Matrix) -> None:
         if (matrix := _read_finite(a)) is None:
@@ -67,9 +67,9 @@ class WholeSVD(MatrixOp):
     def result_types(self, *operands: ShapedArray) -> Sequence[ShapedArray]:
         return [_spectrum_type(operands[0]), *operands * (2 * self.has_vectors)]
 
-    def describe(self, schedule: Schedule) -> None:
-        a, *results = schedule.arrays
-        schedule.add(self._decompose, 1, Use(a, reads=1), *(Use(x, writes=1) for x in results))
+    def describe(self, algorithm: Algorithm) -> None:
+        a, *results = algorithm.arrays
+        algorithm.add(self._decompose, 1, Use(a, reads=1), *(Use(x, writes=1) for x in results))
 
     def _decompose(self, task: int, a: Matrix, *results: Matrix) -> None:
         from scipy.linalg import LinAlgError, svd

@@ -26,7 +26,7 @@ class Use(NamedTuple):
     width: int | None = None  # of the tiles, along the array's last axis, if they do not span it
 
 
-class Schedule:
+class Algorithm:
     """Collects the stages for one matrix of a batch. The operands and the results take the first slots."""
 
     def __init__(self, values: Sequence[Value], batch: tuple[int, ...], memory: int) -> None:
@@ -121,17 +121,17 @@ class MatrixOp(ExternalOp):
         return operands[0].shape[:-2]
 
     @abc.abstractmethod
-    def describe(self, schedule: Schedule) -> None:
-        """Add the stages that compute the results. ``schedule.arrays`` has the operands and then those."""
+    def describe(self, algorithm: Algorithm) -> None:
+        """Add the stages that compute the results. ``algorithm.arrays`` has the operands and then those."""
 
-    def _schedule(self, values: Sequence[Value], batch: tuple[int, ...], memory: int) -> Schedule:
-        schedule = Schedule(values, batch, memory)
-        self.describe(schedule)
-        return schedule
+    def _algorithm(self, values: Sequence[Value], batch: tuple[int, ...], memory: int) -> Algorithm:
+        algorithm = Algorithm(values, batch, memory)
+        self.describe(algorithm)
+        return algorithm
 
     def cost(self, operands: Sequence[Value], results: Sequence[Value], memory: int) -> Traffic:
         shape = self.batch_shape(operands)
-        one, count = self._schedule([*operands, *results], (0,) * len(shape), memory), math.prod(shape)
+        one, count = self._algorithm([*operands, *results], (0,) * len(shape), memory), math.prod(shape)
         temporaries = range(len(one.arrays), len(one.values))
         read, written = (count * sum(moved[i] for i in temporaries) for moved in (one.read, one.written))
         reads = [count * one.read[i] for i in range(len(operands))]
@@ -139,4 +139,4 @@ class MatrixOp(ExternalOp):
 
     def stages(self, operands: Sequence[Value], results: Sequence[Value], memory: int) -> list[Stage]:
         batches = np.ndindex(self.batch_shape(operands))
-        return [s for batch in batches for s in self._schedule([*operands, *results], batch, memory).stages]
+        return [s for batch in batches for s in self._algorithm([*operands, *results], batch, memory).stages]
