@@ -38,6 +38,19 @@ jax.monitoring.register_event_duration_secs_listener(
 )
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Of a test marked `sampled(n)`, leave n cases, evenly spread, and mark the others as slow."""
+    cases = {}
+    for item in items:
+        if (mark := item.get_closest_marker("sampled")) and not item.get_closest_marker("slow"):
+            cases.setdefault((item.function, *mark.args), []).append(item)
+    for (_, count), group in cases.items():
+        quick = {i * len(group) // count for i in range(count)}
+        for i in set(range(len(group))) - quick:
+            group[i].add_marker("slow")
+
+
 def pytest_runtest_setup(item):
     for platform in ("cpu", "gpu"):
         if (mark := item.get_closest_marker(f"{platform}_only")) and jax.default_backend() != platform:

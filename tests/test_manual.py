@@ -24,6 +24,7 @@ PAGES = [
 PUBLIC = {name: getattr(module, name) for module in (oz, oz.extend) for name in module.__all__}
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_the_examples_of_a_page_run(page, tmp_path):
     (tmp_path / "page.py").write_text("\n".join(BLOCK.findall(page.read_text())))

@@ -35,6 +35,7 @@ def by_cell(x):
     return lambda w: loss(w, x.T.T[:, :])
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize(
     "f",
     [by_global, by_cell(X), functools.partial(loss, x=X), Model({"x": [X]}).loss, lambda w, x=X: loss(w, x)],

@@ -102,6 +102,7 @@ def test_tiles_follow_chunks(tmp_path):
     assert f.explain(x).bytes_read == pytest.approx(10 * X.nbytes, rel=0.02)
 
 
+@pytest.mark.slow
 def test_a_rechunk_reads_and_writes_at_most_twice(tmp_path):
     x = np.tile(X, (5, 6))
     oz.save(tmp_path / "rows.zarr", x, chunks=(30, 3000))
@@ -159,6 +160,7 @@ def test_exit_statuses(capsys):
         main(["convert", "a", "b", "--budget", "lots"])
 
 
+@pytest.mark.slow
 def test_demo(capsys):
     assert main(["demo", "--size", "8MiB", "--budget", "2MiB", "--steps", "5"]) == 0
     losses = [

@@ -12,6 +12,7 @@ def test_the_names():
         _ = oz.load
 
 
+@pytest.mark.slow
 def test_a_plain_call_imports_no_rewrite_cluster_or_other_format(tmp_path):
     script = """
         import sys, numpy as np, outsize as oz
@@ -25,6 +26,7 @@ def test_a_plain_call_imports_no_rewrite_cluster_or_other_format(tmp_path):
     assert run_python(script, tmp_path / "x.npy").strip() == "[]"
 
 
+@pytest.mark.slow
 def test_a_first_use_while_tracing_changes_no_trace_and_no_cache():
     script = """
         import jax, outsize as oz

@@ -123,6 +123,7 @@ def test_sizes(text, size):
     assert oz.jit(jnp.sum, budget=text).explain(X[0]).budget == size
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize(
     ("f", "budget", "kind", "message"),
     [
@@ -191,6 +192,7 @@ def test_progress_shows_only_when_asked_or_watched(progress, capsys):
     assert ("B/s" in shown.err) if progress else shown.err == ""
 
 
+@pytest.mark.slow
 def test_truncation_during_a_pass_is_an_error_and_no_crash(tmp_path):
     script = """
 import gc, os, threading, jax.numpy as jnp, numpy as np, outsize as oz

@@ -27,6 +27,7 @@ def test_a_filter_and_reductions_are_one_pass_that_writes_nothing():
     assert (len(plan.passes), plan.bytes_read, plan.bytes_written) == (1, X.nbytes, 0)
 
 
+@pytest.mark.slow
 def test_a_large_filtered_result_has_its_true_length():
     for got in (oz.jit(oz.dynamic(kept), budget="64KiB")(on_disk(X)), oz.dynamic(kept)(on_disk(X))):
         assert isinstance(got, oz.DiskArray)
@@ -40,6 +41,7 @@ def test_selections_on_files_outside_dynamic():
     assert_same(oz.unique(on_disk(x)), np.unique(x))
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize(
     "select",
     [lambda x: x[x[:, 0] > 0.5], lambda x: x[x > 2], lambda x: x[:, W > 0], lambda x: x[X[:, 0] > 9, 2:]],
@@ -67,6 +69,7 @@ def test_xmap_on_files():
     assert_same(oz.jit(centre, budget="64KiB")(on_disk(X)), X - X.mean(0))
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("suffix", [".safetensors", ".zarr"])
 @pytest.mark.parametrize("options", [{}, {"axis": 1}, {"axis": 0, "block": 64}])
 def test_scaled_arrays_stream_and_round_trip(options, suffix, tmp_path):
@@ -93,6 +96,7 @@ def test_a_scaled_result_written_to_a_path_opens_scaled(tmp_path):
     assert_same(oz.open(path), oz.as_scaled(X, jnp.int8, axis=1), 0)
 
 
+@pytest.mark.slow
 def test_a_gradient_over_narrow_data_reads_it_once():
     x = oz.as_scaled(X, jnp.float8_e4m3fn)
     gradient = jax.grad(lambda w, x: jnp.logaddexp(0, x @ w).mean())
@@ -101,6 +105,7 @@ def test_a_gradient_over_narrow_data_reads_it_once():
     assert f.explain(W, on_disk(x)).bytes_read == pytest.approx(X.size, rel=0.01)
 
 
+@pytest.mark.slow
 def test_jit_dynamic_autoscale_xmap_and_grad_compose():
     def loss(w, x):
         scores = oz.xmap(lambda row: jnp.tanh(row @ w), ["i", ...], ["i"])(x)

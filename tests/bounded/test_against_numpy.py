@@ -85,12 +85,14 @@ JAX_ONLY = {
 }
 
 
+@pytest.mark.sampled(4)
 @pytest.mark.parametrize("name", DIFFERENTIABLE)
 def test_values_and_gradients(name):
     least, f = DIFFERENTIABLE[name]
     agree_with_numpy(partial(f, jnp), partial(f, np), least)
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 @pytest.mark.parametrize("name", EXACT)
 def test_values(name):
@@ -101,6 +103,7 @@ def test_values(name):
         assert_close(run(mask, table), f(np, table[mask]))
 
 
+@pytest.mark.sampled(5)
 @pytest.mark.parametrize("name", JAX_ONLY)
 def test_lax(name):
     least, f = JAX_ONLY[name]

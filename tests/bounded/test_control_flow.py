@@ -27,6 +27,7 @@ def test_scan_along_a_dynamic_axis():
     agree_with_numpy(program, reference)
 
 
+@pytest.mark.slow
 def test_scan_with_a_dynamic_carry():
     def program(x, w):
         return lax.fori_loop(0, 2, lambda _, c: jnp.sort(jnp.log(c + w) + x[:, 0]), x[:, 1])

@@ -131,6 +131,7 @@ def test_a_shape_can_be_returned():
     assert_close(dynamic(lambda x: compress(x[0] > 0, x, axis=-1).shape)(BATCH), (3, 3))
 
 
+@pytest.mark.slow
 def test_no_tracer_outlives_its_trace():
     def loss(x):
         return lax.map(lambda row: jax.nn.relu(compress(row > 0, row)).sum(), x).sum()

@@ -36,6 +36,7 @@ def random_keys(x):
     return x + jax.vmap(lambda key: jax.random.normal(key, (8,)))(keys)
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize(
     "f",
     [
@@ -71,6 +72,7 @@ def test_a_pass_with_no_loop_runs_on_a_worker(client, tmp_path):
     assert os.getpid() not in watched.readers()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "f",
     [lambda x: (x * x).sum(0), lambda x: jnp.exp(-((x[:1500, :1] - x[None, :1700, 1]) ** 2)).sum(0)],
@@ -159,6 +161,7 @@ def test_callbacks_run_on_the_client(client, x):
         assert_close(over_a_file(x), -data(20_001))
 
 
+@pytest.mark.slow
 def test_threads_share_a_workers_budget(x):
     with local_client(n_workers=1, threads_per_worker=4, processes=False, protocol="tcp") as client:
         f = oz.jit(programs.standardise, budget="1MiB", cluster=client)

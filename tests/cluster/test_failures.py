@@ -31,6 +31,7 @@ def assert_no_tasks_remain(client):
     pytest.fail("The scheduler still has tasks.")
 
 
+@pytest.mark.slow
 def test_a_worker_killed_in_a_reduction(own_client, x, tmp_path):
     watched = Watched(tmp_path / "x.npy", sources.die_once)
     f = oz.jit(lambda x, w: jnp.tanh(x * w).sum(0), budget=BUDGET, cluster=own_client)
@@ -41,6 +42,7 @@ def test_a_worker_killed_in_a_reduction(own_client, x, tmp_path):
     assert_no_tasks_remain(own_client)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["y.npy", "y.zarr"])
 def test_a_worker_killed_while_writing(name, own_client, tmp_path):
     np.save(tmp_path / "x.npy", data(300_000))
@@ -50,6 +52,7 @@ def test_a_worker_killed_while_writing(name, own_client, tmp_path):
     np.testing.assert_array_equal(oz.open(tmp_path / name), data(300_000) * 2)
 
 
+@pytest.mark.slow
 def test_ctrl_c_stops_the_tasks_and_leaves_nothing(client, tmp_path):
     np.save(tmp_path / "x.npy", data(400_000))
     watched = Watched(tmp_path / "x.npy", functools.partial(sources.press_ctrl_c, os.getpid()))
@@ -155,6 +158,7 @@ def test_what_is_not_a_client_with_workers(x):
         oz.jit(jnp.sum, cluster=client)(x)
 
 
+@pytest.mark.slow
 def test_a_cluster_run_resumes_after_its_last_whole_pass(client, x, tmp_path, monkeypatch):
     watched, sweep, passes = Watched(tmp_path / "x.npy"), backend.DaskBackend.run_tiles, []
     spaces = (tmp_path / "z.npy", None, None)

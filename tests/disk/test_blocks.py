@@ -71,6 +71,7 @@ def with_gradients(f):
     return jax.value_and_grad(lambda *inputs: jnp.sin(f(*inputs)).sum(), (0, 1))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("door", [lambda f: f, jax.jit, oz.jit], ids=["eager", "jax.jit", "oz.jit"])
 def test_ragged_product(door):
     a, b = disk((200, 170)), disk((200, 170), 1)
@@ -79,6 +80,7 @@ def test_ragged_product(door):
     assert all(isinstance(gradient, oz.DiskArray) for gradient in got[1])
 
 
+@pytest.mark.slow
 def test_ragged_matmul(plans):
     a, b = disk((150, 70)), disk((70, 64), 1)
     got = jax.jit(with_gradients(oz.make_op(Matmul)))(a, b)
@@ -86,6 +88,7 @@ def test_ragged_matmul(plans):
     assert plans[0].peak_memory <= BUDGET
 
 
+@pytest.mark.slow
 def test_any_combine_and_traced_arguments_are_differentiated():
     a, op = disk((64, 100)), oz.make_op(SoftMaximum)
     expected = in_memory(with_gradients(lambda a, heat: jax.nn.logsumexp(a / heat, 1) * heat), a, 2.0)

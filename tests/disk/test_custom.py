@@ -67,6 +67,7 @@ def made(forward, output=lambda self, x: x, needs=0, **methods):
     return oz.make_op(type("Mine", (oz.CustomOp,), methods))
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("door", [lambda f: f, jax.jit, oz.jit], ids=["eager", "jax.jit", "oz.jit"])
 def test_values_and_gradients_on_disk(door, scratch, plans):
     x, w = disk(LARGE), jnp.asarray(normal(24))
@@ -103,6 +104,7 @@ def test_the_plan_names_it_and_an_unwanted_gradient_is_not_written():
     assert_close(one(x, w), in_memory(with_gradients(reference, 1), x, w), 1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rows", [5, 3001])
 def test_in_loops_branches_and_vmap(rows):
     def program(op):

@@ -34,6 +34,7 @@ def space(x):
     return "disk" if isinstance(x, oz.DiskArray) else "host" if isinstance(x, np.ndarray) else "device"
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("name", TRANSFORMATIONS)
 def test_transformations_through_every_door(name):
     f, x, w = TRANSFORMATIONS[name](region), disk((30011, 3)), jnp.asarray(normal(3))
@@ -73,6 +74,7 @@ def test_the_backward_pass_keeps_only_the_inputs():
     assert sorted(float(array.sum()) for array in kept) == [6, 15]
 
 
+@pytest.mark.slow
 def test_what_would_be_spilled_is_recomputed():
     def centred(x, w):
         y = jnp.tanh(x @ w) @ w.T

@@ -18,6 +18,7 @@ CALLS = {
 }
 
 
+@pytest.mark.sampled(4)
 @pytest.mark.parametrize("name", CALLS)
 def test_small_results_and_gradients_are_disk_arrays(name):
     def call(module):

@@ -51,6 +51,7 @@ def kinds(tree):
     return [x.sharding.memory_kind if isinstance(x, jax.Array) else "numpy" for x in jax.tree.leaves(tree)]
 
 
+@pytest.mark.sampled(9)
 @each_lowering
 @each_transformation
 def test_results_are_typed_and_placed(transform, spaces, custom_call):
@@ -61,6 +62,7 @@ def test_results_are_typed_and_placed(transform, spaces, custom_call):
     assert_close(got, transform(plain)(X, Y))
 
 
+@pytest.mark.sampled(8)
 @each_lowering
 @each_transformation
 def test_the_engine_takes_all_three_spaces(transform, spaces, custom_call):

@@ -35,6 +35,7 @@ def train(loss, optimiser, wrap, params):
     return params, state
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("optimiser", "wrap"), [(optax.sgd(0.1, 0.9), jax.jit), (optax.adam(0.01, eps=1e-3), lambda f: f)]
 )
@@ -50,6 +51,7 @@ def test_flax_and_optax(optimiser, wrap):
     assert_close(got, in_memory(run, params), 1e-3)
 
 
+@pytest.mark.slow
 def test_equinox():
     model = to_disk(eqx.nn.MLP(200, 2, 400, 1, key=jax.random.key(0)))
     arrays, rest = eqx.partition(model, eqx.is_array)
@@ -75,6 +77,7 @@ def test_many_steps_keep_one_plan_and_one_file(scratch, plans):
     assert_close(values(w), normal((16, 16)) * 0.999**150, 1e-4)
 
 
+@pytest.mark.slow
 def test_the_example_learns(monkeypatch, capsys):
     monkeypatch.setattr("sys.argv", ["train_on_disk.py", "--budget-mib", "4", "--steps", "3"])
     runpy.run_path(str(Path(__file__).parents[2] / "examples" / "train_on_disk.py"), run_name="__main__")

@@ -42,6 +42,7 @@ TRANSFORMATIONS = {
 }
 
 
+@pytest.mark.sampled(5)
 @pytest.mark.parametrize("operation", OPERATIONS)
 @pytest.mark.parametrize("transformation", TRANSFORMATIONS)
 def test_agrees_with_memory(transformation, operation):
@@ -76,6 +77,7 @@ def test_the_gradient_of_an_array_in_memory_stays_there():
     assert not isinstance(gradient, oz.DiskArray)
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("maximum", [lambda y: y.max(0), lambda y: lax.reduce_max(y, (0,))])
 def test_a_recomputed_array_still_holds_its_maximum(maximum, optimised):
     x, a, b = disk((400, 300)), normal(300, 1), normal(300, 2)

@@ -38,6 +38,7 @@ def assert_never_rises(f, arguments, budgets):
         assert later - least <= max(least / 100, 4096), moved
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize(
     "seed", [*range(6), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(6, 60))]
 )
@@ -47,6 +48,7 @@ def test_a_random_program_moves_no_more_bytes_in_more_memory(seed):
     assert_never_rises(f, arguments, [2 ** rng.uniform(16, 24) for _ in range(6)] + [2**25])
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize(
     "f",
     [
@@ -60,6 +62,7 @@ def test_a_program_that_nearly_fits_moves_no_more_bytes_in_more_memory(f):
     assert_never_rises(f, [jax.ShapeDtypeStruct((2**20, 256), "float32")], budgets)
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("seed", range(8))
 def test_the_budget_that_a_refusal_names_would_do(seed):
     f, arguments, _ = random_program(random.Random(seed))

@@ -10,6 +10,7 @@ from outsize.engine import settings
 from tests.engine.helpers import assert_same, check, normal, on_disk
 
 
+@pytest.mark.slow
 def test_while_loop_with_a_large_carry_and_a_nested_branch():
     def f(x):
         def halve(state):
@@ -21,6 +22,7 @@ def test_while_loop_with_a_large_carry_and_a_nested_branch():
     check(f, normal(2000, 4), budget=32768)
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("budget", [16384, 65536])
 def test_gradient_of_a_scan_over_stacked_weights(budget):
     def loss(weights, x):
@@ -29,6 +31,7 @@ def test_gradient_of_a_scan_over_stacked_weights(budget):
     check(jax.grad(loss, (0, 1)), normal(12, 40, 40) / 6, normal(5, 40), budget=budget)
 
 
+@pytest.mark.slow
 def test_gradient_of_a_scan_over_a_long_axis():
     def loss(w, xs):
         return lax.scan(lambda h, x: (jnp.tanh(h @ w + x),) * 2, xs[0], xs)[1].sum()
@@ -36,6 +39,7 @@ def test_gradient_of_a_scan_over_a_long_axis():
     check(jax.grad(loss, (0, 1)), normal(4, 4) / 4, normal(5000, 4), budget=32768)
 
 
+@pytest.mark.slow
 def test_a_thousand_turns_compile_once_and_hold_scratch_flat(compilations):
     used = []
 

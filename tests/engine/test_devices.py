@@ -59,6 +59,7 @@ def test_an_array_on_the_device_is_cut_there(accelerator):
     assert not accelerator.copies
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("f", [lambda x: jnp.diff(x, axis=0, prepend=0.0), lambda x: jnp.sort(x.ravel())])
 def test_edges_and_sorts_of_an_array_on_the_device(accelerator, f):
     assert_same(oz.jit(f, budget="256KiB")(jnp.asarray(X)), f(X))

@@ -50,6 +50,7 @@ def errors(kind, length, budget, dtype=np.float32):
 QUICK = [("rfft", "odd"), ("irfft", "a power of two"), ("ifft", "a prime")]
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize(
     ("kind", "length"), [(k, n) if (k, n) in QUICK else slow(k, n) for k in KINDS for n in LENGTHS]
 )
@@ -106,6 +107,7 @@ PROGRAMS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [name if name in ("rfftn", "vmap") else slow(name) for name in PROGRAMS])
 def test_programs_agree_with_jax(name):
     f, shape = PROGRAMS[name]
@@ -120,6 +122,7 @@ def test_a_chunked_file_and_an_array_in_memory_can_be_folded(tmp_path):
         assert_same(np.asarray(oz.jit(jnp.fft.irfft, budget="600KiB")(operand)), scipy.fft.irfft(x), 1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("f", "x"),
     [
@@ -145,6 +148,7 @@ CONVOLUTIONS = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("make", [normal, slow(complex_normal)])
 @pytest.mark.parametrize(("first", "second", "mode"), CONVOLUTIONS)
 def test_convolutions_agree_with_scipy(first, second, mode, make):
@@ -164,6 +168,12 @@ def test_convolutions_agree_with_scipy(first, second, mode, make):
 )
 def test_a_short_filter_needs_no_scratch_under_vmap(f):
     assert not check(f, normal(2, 30_011), normal(2, 21, seed=1), budget=BUDGET).scratch_bytes
+
+
+@pytest.mark.parametrize("length", [2**30, 2**30 - 1])
+def test_a_short_filter_takes_two_reads_at_any_length(length):
+    plan = oz.jit(lambda x: signal.fftconvolve(x, jnp.ones(99)), budget="256MiB").explain(described(length))
+    assert plan.bytes_read < 2.1 * 4 * length and not plan.scratch_bytes
 
 
 @pytest.mark.slow

@@ -64,12 +64,14 @@ def padded_afterwards(x):
 ONE_PASS = [halved, rows_converge, newton, recurrent, traced_count, random_walk, nested, padded_afterwards]
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("f", ONE_PASS)
 def test_a_parallel_loop_reads_its_data_once(f):
     plan = check(f, X, budget=BUDGET)
     assert plan.bytes_read <= 1.05 * X.nbytes and plan.scratch_bytes == 0
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("reverse", [False, True])
 def test_a_scan_over_time_is_cut_in_time_and_in_space(reverse):
     def f(x):
@@ -108,6 +110,7 @@ def swapped(x):
     return lax.while_loop(lambda s: s[0] < 3, lambda s: (s[0] + 1, s[2].T, s[1] + s[2]), (0, *pair))
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("f", [shifted, symmetrised, until_all_converge, swapped])
 def test_a_loop_whose_lanes_meet_is_not_cut(f):
     assert "loop" in repr(check(f, X, budget=BUDGET))
@@ -120,6 +123,7 @@ SPECIAL = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", SPECIAL)
 def test_special_functions_are_one_pass(name):
     plan = oz.jit(SPECIAL[name], budget="256MiB").explain(jax.ShapeDtypeStruct((10**7, 64), "float32"))

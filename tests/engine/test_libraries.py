@@ -33,6 +33,7 @@ def test_primitives_that_are_jax_inside_are_inlined():
     assert check(outer.bind, X, budget=BUDGET).bytes_read == X.nbytes
 
 
+@pytest.mark.slow
 def test_small_operands_may_hide_large_work():
     pairs = primitive(*[lambda x: jnp.abs(x[:, None] - x).sum(0)] * 2)
     check(lambda x: pairs.bind(x[:1000, 0]), X, budget=BUDGET)
@@ -68,6 +69,7 @@ def test_a_conditional_with_no_branch_that_fits_is_refused_before_it_runs():
         f.explain(on_disk(X), True)
 
 
+@pytest.mark.slow
 def test_a_branch_is_never_given_up_to_save_bytes():
     def rare(x):
         return (x - x.mean(0)) / on_host(x[:1200]).max() - jnp.sort(x, 0)
@@ -76,6 +78,7 @@ def test_a_branch_is_never_given_up_to_save_bytes():
     assert "refused" not in str(f.explain(on_disk(X), True))
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("method", ["sequential", "expand_dims", "broadcast_all"])
 def test_a_mapped_callback_is_tiled(method):
     def scaled(x, weights):

@@ -20,6 +20,7 @@ def path(tmp_path_factory):
     path.unlink()
 
 
+@pytest.mark.slow
 def test_offsets_do_not_wrap(path):
     def f(x):
         return x.max(), jax.lax.slice(jnp.pad(x, 5), [MARK], [MARK + 2**19]).argmax()
@@ -33,6 +34,7 @@ def test_an_index_or_count_that_int32_cannot_hold_is_refused(path, f):
         oz.jit(f, budget="64MiB")(oz.open(path))
 
 
+@pytest.mark.slow
 def test_with_x64_an_index_is_right(path):
     with jax.enable_x64(True):
         assert int(oz.jit(jnp.argmax, budget="64MiB")(oz.open(path))) == MARK
@@ -73,6 +75,7 @@ def frames(x):
     return jax.vmap(lambda start: jax.lax.dynamic_slice(x, [start], [4]))(starts)
 
 
+@pytest.mark.slow
 def test_computed_starts_that_may_have_wrapped_are_refused(path):
     with pytest.raises(oz.UnsupportedError, match="jax_enable_x64"):
         oz.jit(frames, budget="64MiB")(oz.open(path))

@@ -12,6 +12,7 @@ def expensive(x):
     return x
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("is_also_used_wide", "itemsize"), [(False, 1), (True, 5)])
 def test_a_value_that_is_only_used_narrowed_is_stored_narrowed(is_also_used_wide, itemsize):
     def f(x):

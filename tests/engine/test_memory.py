@@ -66,6 +66,7 @@ def test_a_run_holds_no_more_than_its_plan_says(measure, names):
     assert all(m["later"] > m["forecast"] / 4 for m in measured.values()), measured  # they did use memory
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name",
     [

@@ -25,6 +25,7 @@ def bits(x):
     return lax.bitcast_convert_type(x, np.uint32)
 
 
+@pytest.mark.slow
 def test_gradient_of_a_max_over_a_computed_array(optimised):
     def gradient(x, a, b):
         return jax.grad(lambda x: jnp.sum(jnp.max(x * a + b, axis=0)))(x)
@@ -36,6 +37,7 @@ def test_gradient_of_a_max_over_a_computed_array(optimised):
     np.testing.assert_allclose(got, want, rtol=1e-6)
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize(
     "is_top",
     [
@@ -81,6 +83,7 @@ def test_a_maximum_keeps_a_nan():
     assert_same(got, (x.max(0), x.min()))
 
 
+@pytest.mark.slow
 def test_periodic_steps_and_a_diagonal():
     def f(u):
         u = lax.fori_loop(0, 3, lambda _, u: sum(jnp.roll(u, s, a) for s in (1, -2) for a in (0, 1)) / 4, u)
@@ -108,6 +111,7 @@ def test_long_sums_lose_nothing():
     np.testing.assert_allclose(variance, x.var(dtype=float), rtol=1e-5)
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("axes", [None, 0, 1, (0, 2)])
 def test_variance_in_one_pass(axes):
     x = normal(401, 30, 3) + np.float32(100)
@@ -147,6 +151,7 @@ def test_an_initial_value_is_applied_once():
     assert_same(oz.jit(f, budget=8192)(on_disk(x)), (np.float32([5005, 5005]), np.float32([5005, 5, 5])))
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize(
     "f",
     [
@@ -168,6 +173,7 @@ def test_sorting_and_selection_keep_ties_in_order(f):
     check(f, awkward(12_011), budget=32768, tolerance=0)
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("dtype", [np.float32, np.float16, jnp.bfloat16])
 @pytest.mark.parametrize("f", [jnp.argsort, lambda x: lax.top_k(x, 5000)[1]], ids=["sort", "top_k"])
 def test_subnormal_keys_have_the_order_that_jax_gives_them(f, dtype):
@@ -175,6 +181,7 @@ def test_subnormal_keys_have_the_order_that_jax_gives_them(f, dtype):
     check(f, keys, budget=32768, tolerance=0)
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("mode", ["clip", "drop"])
 @pytest.mark.parametrize("how", ["set", "add", "subtract", "multiply", "min", "max"])
 def test_large_by_large_scatter_and_gather(how, mode):
@@ -186,6 +193,7 @@ def test_large_by_large_scatter_and_gather(how, mode):
     assert {"put rows", "take rows"} <= {step.method for step in plan.passes}
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("dtype", [np.uint8, np.uint16, np.uint32, np.uint64])
 def test_random_bits(dtype):
     with jax.enable_x64(dtype is np.uint64):
@@ -193,12 +201,14 @@ def test_random_bits(dtype):
         assert_same(oz.jit(draw, budget=8192)(jax.random.key(3)), draw(jax.random.key(3)))
 
 
+@pytest.mark.slow
 def test_random_keys_can_be_results_and_arguments():
     keys = oz.jit(lambda key: jax.random.split(key, 5000), budget=16384)(jax.random.key(0))
     got = oz.jit(jax.vmap(jax.random.normal), budget=16384)(keys)
     assert_same(got, jax.vmap(jax.random.normal)(jax.random.split(jax.random.key(0), 5000)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shape", [(3001, 5), (2, 1500, 4)])
 def test_tall_qr_has_lapacks_signs(shape):
     check(jnp.linalg.qr, normal(*shape), budget=32768)
@@ -212,6 +222,7 @@ def test_tall_qr_of_a_deficient_matrix_is_orthogonal():
     np.testing.assert_allclose(q @ r, x, atol=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shape", [(3001, 5), (5, 3001)])
 def test_thin_svd(shape):
     def f(x):
@@ -225,6 +236,7 @@ def test_solve_with_many_right_hand_sides():
     check(jnp.linalg.solve, normal(6, 6) + 5 * np.eye(6, dtype=np.float32), normal(6, 4001), budget=32768)
 
 
+@pytest.mark.slow
 def test_grouped_convolution_and_its_gradient():
     def loss(x, k):
         y = lax.conv_general_dilated(x, k, (2, 1), "SAME", feature_group_count=2)
@@ -247,6 +259,7 @@ def test_empty_and_scalar_arrays():
     check(f, np.zeros((0, 3), np.float32), np.float32(2), normal(2000, 3), budget=8192)
 
 
+@pytest.mark.slow
 def test_many_medium_arrays_that_together_do_not_fit():
     def loss(weights, x):
         for w in weights:
@@ -263,6 +276,7 @@ def test_the_same_plan_gives_the_same_bits():
     assert len({np.asarray(f(x)).tobytes() for _ in range(5)}) == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("f", "shape", "is_halved"),
     [
@@ -279,6 +293,7 @@ def test_a_symmetric_product_computes_half(f, shape, is_halved):
     assert any(node.name == "upper_bands" for node in plan.graph.nodes) == (is_halved and on_cpu)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("sizes", [[100, 0, 57, 143], [10, 20, 30, 40]], ids=["all rows", "some rows"])
 def test_a_ragged_product_and_its_gradient(sizes):
     def loss(x, w):
@@ -290,12 +305,14 @@ def test_a_ragged_product_and_its_gradient(sizes):
     )
 
 
+@pytest.mark.slow
 def test_a_batch_of_ragged_products():
     sizes = np.array([[100, 0, 57, 143], [10, 20, 30, 40]], np.int32)
     f = jax.vmap(lax.ragged_dot)
     check(lambda x, w: f(x, w, sizes), normal(2, 300, 40), normal(2, 4, 40, 50), budget=65536)
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize(
     "f",
     [
@@ -309,6 +326,7 @@ def test_the_gradient_of_an_update_that_spans_an_axis(f):
     check(jax.grad(lambda v: (f(v) ** 2).sum()), normal(40_000), budget=65536)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "draw",
     [

@@ -116,6 +116,7 @@ def test_a_plan_prints_its_passes_with_source_lines():
     assert f"test_plans.py:{logistic.__code__.co_firstlineno + 1}" in text
 
 
+@pytest.mark.slow
 def test_periodic_steps_do_not_multiply_the_reads():
     def diffuse(u):
         for _ in range(8):

@@ -23,6 +23,7 @@ PROGRAMS = {
 }
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux counts the bytes of system calls")
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_the_counts_are_those_of_the_operating_system(name, monkeypatch):

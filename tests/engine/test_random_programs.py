@@ -10,6 +10,7 @@ from tests.engine.helpers import assert_same, on_disk, suggested_budget
 from tests.engine.programs import random_program
 
 
+@pytest.mark.slow
 @settings(
     max_examples=25,
     derandomize=True,
@@ -30,6 +31,7 @@ def test_random_programs_match_jax(rng, budget):
     assert_same(jitted(*files), jax.jit(f)(*arguments), 1e-3, least_scale=1)
 
 
+@pytest.mark.sampled(4)
 @pytest.mark.parametrize("seed", range(8))
 def test_random_programs_in_tiles_of_one_row(one_row_tiles, seed):
     f, arguments, _ = random_program(random.Random(seed), lengths=[97], most_elements=3000)

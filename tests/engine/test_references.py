@@ -53,6 +53,7 @@ def large(x):
     return y[...]
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("f", [indexed, in_control_flow, in_a_body, large])
 def test_a_function_may_make_references(f):
     check(f, normal(6000, 3), budget=32768)
@@ -90,6 +91,7 @@ def test_each_lane_of_a_mapped_while_loop_ends_in_its_own_time(f):
     check(f, np.abs(normal(3000, 2, 2)) * 20, budget=32768, tolerance=0)
 
 
+@pytest.mark.slow
 def test_a_mapped_solver_shares_a_large_matrix():
     a = normal(150, 150) / 60
     solve = jax.vmap(lambda a, b: jax.scipy.sparse.linalg.cg(a, b)[0], (None, 0))

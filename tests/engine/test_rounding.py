@@ -22,6 +22,7 @@ def run(f, *args, budget="256KiB"):
     return jax.tree.map(np.asarray, jitted(*files))
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize(("cosine", "sine", "budget"), [(0.8, 0.6, "1MiB"), (0.96, 0.28, "512KiB")])
 def test_a_rotated_image_has_no_stray_pixels(cosine, sine, budget):
     def places(xp):
@@ -39,6 +40,7 @@ def near_integers():
     return np.random.default_rng(0).integers(0, 400, (2, 60_000)).astype(np.float32)
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize(
     "whole",
     [jnp.floor, jnp.ceil, lambda c: c.astype(int).astype(c.dtype), lambda c: c - c % 1],
@@ -71,6 +73,7 @@ def test_one_element_equals_the_maximum_of_a_product():
     np.testing.assert_array_equal(run(f, normal(9000, 70), normal(70, 33, seed=1)), 1)
 
 
+@pytest.mark.slow
 def test_a_pin_is_logged_with_its_reason(caplog):
     def f(x):
         c = x * 0.3 + 0.1

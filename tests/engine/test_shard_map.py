@@ -18,6 +18,7 @@ def mapped(f, in_specs, out_specs, shape=(2, 2), **options):
     return jax.shard_map(f, mesh=mesh, in_specs=in_specs, out_specs=out_specs, **options)
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("shape", [(1, 1), (4, 1)])
 def test_a_data_parallel_gradient_is_one_read(shape):
     def loss(w, x):
@@ -27,6 +28,7 @@ def test_a_data_parallel_gradient_is_one_read(shape):
     assert (plan.bytes_read, plan.bytes_written) == (X.nbytes, 0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("body", "out_specs"),
     [
@@ -47,5 +49,6 @@ def test_collectives(body, out_specs):
     check(mapped(body, P("a", "b"), out_specs), X, budget="256KiB")
 
 
+@pytest.mark.slow
 def test_only_some_axes_are_manual():
     check(mapped(lambda x: x - lax.pmean(x, "b"), P("b"), P("b"), axis_names={"b"}), X, budget="256KiB")

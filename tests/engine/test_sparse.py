@@ -64,6 +64,7 @@ def assert_product(f, matrix, x, expected):
     assert is_in_parts(jitted.explain(*files))
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize(
     ("form", "size"), [(f, s) if (f, s) in QUICK else slow(f, s) for f in FORMATS for s in SIZES]
 )
@@ -164,6 +165,7 @@ OPERATIONS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [name if name == "transpose" else slow(name) for name in OPERATIONS])
 def test_other_operations(name):
     check(OPERATIONS[name], shuffled(random_matrix(401, 303, 40_000)), budget=BUDGET)

@@ -33,11 +33,13 @@ def both_versions(x):
     return old, old.at[2].add(5).at[900].set(old[1])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("f", [rows_added, overlapping, clamped, both_versions])
 def test_a_chain_of_updates_matches_jax(f):
     check(f, normal(1000, 100), budget="128KiB")
 
 
+@pytest.mark.slow
 def test_the_gradient_of_a_chain_of_updates_matches_jax():
     check(jax.grad(lambda x: jnp.sin(overlapping(x)).sum()), normal(1000, 100) / 1000, budget="128KiB")
 

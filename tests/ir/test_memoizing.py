@@ -66,6 +66,7 @@ def test_the_key_has_types_keywords_and_the_configuration():
         fresh(abs, sizes=[1])
 
 
+@pytest.mark.slow
 def test_functions_are_held_weakly_and_failures_are_not_kept():
     divisors = [1, 0]
     cached, f = memoize(lambda f: 1 / divisors.pop()), lambda x: x

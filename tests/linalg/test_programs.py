@@ -83,6 +83,7 @@ def program(name, dtype, *batch):
     return f, using, [make(*batch, *first, dtype=dtype), *rest]
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("name", [pytest.param(name, marks=[slow] * (" " in name)) for name in PROGRAMS])
 def test_the_answer_is_jaxs(name):
     f, using, operands = program(name, np.float32)
@@ -106,6 +107,7 @@ def test_gradients(name, dtype, tolerance):
         check(gradient(f, len(operands)), *operands, using=using, budget=budget, tolerance=tolerance)
 
 
+@pytest.mark.slow
 def test_the_gradient_of_a_gaussian_likelihood():
     def likelihood(covariance, y):
         factor = jnp.linalg.cholesky(covariance)

@@ -49,6 +49,7 @@ def test_each_element_filters_for_itself(resources):
     )
 
 
+@pytest.mark.sampled(1)
 def test_autoscale_of_a_gradient(resources):
     gradient = jax.grad(lambda x: (over_rows(softmax, resources)(x) ** 2).sum())
     result = jax.jit(autoscale(gradient))(as_scaled(X, jnp.float16))

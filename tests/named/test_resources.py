@@ -81,6 +81,7 @@ def nested_vmap_of(program):
 
 
 # Each collective meets a loop, a mesh and both together, and both types of mesh axis.
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize(
     "program, kind",
     [(extremes, kind) for kind in ("none", "loops", "auto", "explicit and loop")]
@@ -155,6 +156,7 @@ def looped(f, out_axes=("i", ...), chunks=3):
     return xmap(f, ["i", ...], out_axes, axis_resources={"i": SerialLoop(chunks)})
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_a_loop_matches_vmap(name):
     expected = value_and_gradients(jax.vmap(PROGRAMS[name], axis_name="i"), [X])
@@ -299,6 +301,7 @@ def plain_sort(x):
     return jnp.sort(outer_product(x))[0].sum()
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize(
     "f, differentiate, size",
     [(plain_sort, False, 67), (plain_sort, True, 64), (centred_sort, False, 64), (centred_sort, True, 67)],
@@ -367,6 +370,7 @@ def test_a_mesh_entered_with_a_with_statement():
     assert result.addressable_shards[0].data.shape == (1, 7)
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("kind", ["loops", "auto and loop", "explicit and loop"])
 def test_nested_calls_with_resources_under_vmap(kind):
     axis_type, resources = RESOURCES[kind]

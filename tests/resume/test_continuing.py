@@ -14,6 +14,7 @@ from tests.resume import programs
 from tests.resume.programs import BUDGET, assert_close, bits, data
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize(
     "f",
     [
@@ -46,6 +47,7 @@ def test_a_run_interrupted_after_every_save_gives_the_same_bits(f, x, tmp_path, 
     assert os.listdir(tmp_path / "state") == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["z.npy", "z.zarr"])
 def test_an_output_appears_only_when_whole(name, x, tmp_path, interrupter):
     spaces = (tmp_path / name, None, None)
@@ -59,6 +61,7 @@ def test_an_output_appears_only_when_whole(name, x, tmp_path, interrupter):
     assert_close(oz.open(tmp_path / name), programs.standardise(jnp.asarray(data(200_001)))[0])
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("can_link", [True, False])
 def test_results_outlast_the_state_and_other_files_stay(can_link, x, tmp_path, interrupter, monkeypatch):
     def across_disks(*paths):
@@ -76,6 +79,7 @@ def test_results_outlast_the_state_and_other_files_stay(can_link, x, tmp_path, i
     assert_close(result, jax.jit(programs.standardise)(data()))
 
 
+@pytest.mark.slow
 def test_a_loop_keeps_only_the_files_that_it_still_needs(x, tmp_path, interrupter):
     def f(x):
         return jax.lax.fori_loop(0, 30, lambda i, y: y - y.mean(0) / 2, x)
@@ -84,6 +88,7 @@ def test_a_loop_keeps_only_the_files_that_it_still_needs(x, tmp_path, interrupte
     assert sum(path.stat().st_size for path in (tmp_path / "state").iterdir()) < 2.2 * data().nbytes
 
 
+@pytest.mark.slow
 def test_the_stored_plan_outranks_another_default_budget_and_core_count(
     x, tmp_path, interrupter, monkeypatch
 ):

@@ -43,6 +43,7 @@ def is_killed(x, tmp_path):
     return give_life
 
 
+@pytest.mark.slow
 def test_lives_too_short_for_the_run_finish_it_together(is_killed, tmp_path):
     lives = 0
     while not (tmp_path / "run" / "sums.npy").exists():
@@ -52,6 +53,7 @@ def test_lives_too_short_for_the_run_finish_it_together(is_killed, tmp_path):
     assert lives > 5
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("marker", ["sums.npy", "twice.safetensors"])
 def test_a_kill_after_an_output_is_published(marker, is_killed):
     assert is_killed(1, marker)

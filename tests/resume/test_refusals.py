@@ -34,6 +34,7 @@ def state(x, tmp_path, interrupter):
     assert_close(oz.jit(program(), budget=BUDGET, resume=folder)(x, w), jax.jit(program())(data(), w))
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize(
     "other",
     [
@@ -72,6 +73,7 @@ def test_a_folder_that_is_in_use(x, state):
         oz.jit(program(), budget=BUDGET, resume=state)(x, jnp.ones(8))
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize(
     ("damage", "message"),
     [

@@ -48,6 +48,7 @@ PROGRAMS = {
 }
 
 
+@pytest.mark.sampled(6)
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_a_program_without_matmuls_is_rounded_once(name):
     assert check(PROGRAMS[name], as_scaled(X, E4M3), within=ROUNDING[E4M3]).dtype == E4M3

@@ -109,6 +109,7 @@ def scanned(x, w):
     return lax.scan(lambda _, pair: (None, layer(*pair)), None, (x[None], w[None]))[1][0]
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("layer", [layer, jax.checkpoint(layer), scanned], ids=["plain", "remat", "scan"])
 def test_the_fp8_recipe(layer):
     gradient = jax.grad(lambda x, w, g: loss(x, w, g, layer), (0, 1))
@@ -189,6 +190,7 @@ NARROW_PROGRAMS = {
 }
 
 
+@pytest.mark.sampled(6)
 @pytest.mark.parametrize("name", NARROW_PROGRAMS)
 def test_what_is_computed_in_a_narrow_float_keeps_its_range(name):
     x, program = as_scaled(X, F16), NARROW_PROGRAMS[name]

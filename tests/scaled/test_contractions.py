@@ -24,6 +24,7 @@ from tests.scaled.support import (
 )
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("dtype", ROUNDING)
 def test_operands_are_narrow_and_sums_are_not(dtype):
     def f(x, w):
@@ -46,6 +47,7 @@ LAYOUTS = [
 ]
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("left", LAYOUTS[1:], ids=str)
 def test_every_pair_of_layouts(left):
     def held(x, layout):
@@ -59,6 +61,7 @@ def test_every_pair_of_layouts(left):
     )
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("layout", [{"axis": 0}, {"block": 2}], ids=str)
 @pytest.mark.parametrize("size", [8, 260], ids=["sums per block", "too many sums per block"])
 def test_small_values_may_meet_large_ones(layout, size):
@@ -85,6 +88,7 @@ def test_narrow_operands_are_not_measured(layout):
     assert not measures(f, *args)
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("layout", [{}, {"axis": 0}, {"axis": 1}], ids=str)
 def test_a_linear_models_gradient_measures_nothing_long(layout):
     gradient = jax.grad(lambda w, x: jax.nn.softplus(x @ w).mean())

@@ -29,6 +29,7 @@ def network(h, layers):
     return lax.scan(lambda h, w: (jnp.tanh(h @ w), w.sum()), h, layers, reverse=True)
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize(
     "layout", [{}, {"axis": (1, 2)}, {"axis": 0}, {"block": 3}, {"block": 3, "axis": 0}], ids=str
 )

@@ -41,6 +41,7 @@ LOSSES = {
 }
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("name", LOSSES)
 def test_the_gradient_for_a_plain_argument(name):
     loss, x = LOSSES[name], as_scaled(X, F16, axis=1)
@@ -48,6 +49,7 @@ def test_the_gradient_for_a_plain_argument(name):
     assert error(got, jax.jit(jax.grad(loss))(W, decoded(x))) < 5e-3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [E4M3, INT8])
 def test_no_cotangent_is_narrow_inside(dtype):
     loss, x = LOSSES["tiny"], as_scaled(X, dtype)

@@ -70,6 +70,7 @@ def test_any_box_of_packed_data_is_read(suffix, chunks, tmp_path):
     np.testing.assert_array_equal(out, want[rows, 3:11])
 
 
+@pytest.mark.slow
 def test_a_streamed_result_is_packed_and_computed_with(tmp_path):
     path, want = tmp_path / "x.safetensors", oz.as_scaled(X, E2M1, **MX)
     quantize = oz.jit(

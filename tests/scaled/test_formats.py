@@ -52,6 +52,7 @@ def mx(x, dtype, **options):
     return as_scaled(x, dtype, block=32, scale_dtype=E8M0, **options)
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("dtype", ELEMENTS)
 def test_mx_formats_have_the_bits_of_the_specification(dtype):
     random = np.random.default_rng(0)

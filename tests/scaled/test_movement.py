@@ -45,6 +45,7 @@ LAYOUTS = {
 }
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("dtype", [E4M3, INT8])
 def test_moved_elements_are_exact(dtype, layout):

@@ -255,6 +255,7 @@ TOKENS = [
 ]
 
 
+@pytest.mark.sampled(4)
 @pytest.mark.parametrize(
     "name", ["plain.npy", "records.npy", "stored.npz", "deflated.npz", "tree.safetensors", "index.json"]
 )

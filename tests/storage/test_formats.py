@@ -188,6 +188,7 @@ def test_a_sharded_checkpoint_behind_links(tmp_path):
         open_source(folder)
 
 
+@pytest.mark.sampled(23)
 @pytest.mark.parametrize("dtype", ["<f4", ">i8", "i2", "?", "c8"])
 @pytest.mark.parametrize(
     "options",

@@ -46,6 +46,7 @@ def days(time):
     return (time - time.min()).values / np.timedelta64(1, "D")
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("format", FORMATS)
 def test_a_glob_is_joined_along_time_and_in_its_order(tmp_path, format):
     months = [month(3, 2, "12h"), month(1), month(2, 1)]
@@ -94,6 +95,7 @@ def test_files_that_are_packed_differently(tmp_path):
         open_source(pattern, "time", decode=False)
 
 
+@pytest.mark.sampled(9)
 @pytest.mark.parametrize("format", ["NETCDF4", 3])
 @pytest.mark.parametrize(
     ("change", "message"),

@@ -2,6 +2,8 @@
 
 import json
 
+import pytest
+
 from tests.storage.helpers import run_python
 
 MEASURE = """
@@ -58,6 +60,7 @@ MEASURE = """
 """
 
 
+@pytest.mark.slow
 def test_memory_beyond_the_declared_workspace(tmp_path):
     excess = json.loads(run_python(MEASURE, tmp_path))
     assert len(excess) == 17

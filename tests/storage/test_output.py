@@ -253,6 +253,7 @@ def doomed_writer():
         yield process
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("suffix", SUFFIXES)
 def test_a_kill_at_any_step_leaves_the_old_or_the_new(tmp_path, doomed_writer, suffix):
     path, outcomes = tmp_path / f"x{suffix}", []

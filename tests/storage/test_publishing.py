@@ -119,6 +119,7 @@ def failing_at(step, error):
         sys.setprofile(None)
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize(
     "names",
     [
@@ -240,6 +241,7 @@ def sweep_both(folder):
     return len(os.listdir(folder))
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("host", ["here", "elsewhere"])
 def test_where_locks_look_free_only_the_dead_of_this_host_are_swept(tmp_path, monkeypatch, host):
     monkeypatch.setattr(fcntl, "flock", lambda *arguments: None)

@@ -80,6 +80,7 @@ def write_group(folder, zarr_format):
     root.create_array("a b/x", data=WANT, chunks=(16, 6), **filters)
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("zarr_format", [2, 3])
 def test_reading_a_group_from_s3(s3, prefix, tmp_path, zarr_format):
     write_group(tmp_path, zarr_format)
@@ -122,6 +123,7 @@ def test_an_unfinished_save_cannot_be_opened_and_is_removed(s3, prefix):
     assert keys(s3, prefix) == [f"{prefix}.other"]
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("faults", [["503 Slow Down", "500 Internal Server Error"], ["silence"]], ids=str)
 def test_failed_and_slow_replies_are_retried(s3, prefix, monkeypatch, faults):
     monkeypatch.setattr(stores, "PATIENCE", 0.7)

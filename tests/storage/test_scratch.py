@@ -51,6 +51,7 @@ def test_tmpfs_is_refused_and_never_the_default(monkeypatch):
         assert not Scratch().directory.is_relative_to("/dev/shm")
 
 
+@pytest.mark.slow
 def test_forked_children_and_killed_processes(tmp_path):
     script = """
         import os, signal, sys

@@ -161,9 +161,8 @@ def coordinate_product(node: Node, context: RewriteContext) -> Proposal:
     (values, indices, dense), about = node.inputs, node.params["lhs_spinfo"]
     if _is_small(node, context):
         return None
-    dot = _SparseDot(
-        about.shape, *node.params["dimension_numbers"], about.indices_sorted, node, context.machine
-    )
+    contracted, batched = node.params["dimension_numbers"]
+    dot = _SparseDot(about.shape, contracted, batched, about.indices_sorted, node, context.machine)
     maker = indices.node
     is_flipped = maker and maker.name == "bcoo_transpose" and list(maker.params["permutation"]) == [1, 0]
     if (
@@ -183,9 +182,8 @@ def coordinate_product(node: Node, context: RewriteContext) -> Proposal:
 def compressed_product(node: Node, context: RewriteContext) -> Proposal:
     if _is_small(node, context):
         return None
-    dot = _SparseDot(
-        node.params["lhs_spinfo"].shape, *node.params["dimension_numbers"], True, node, context.machine
-    )
+    contracted, batched = node.params["dimension_numbers"]
+    dot = _SparseDot(node.params["lhs_spinfo"].shape, contracted, batched, True, node, context.machine)
     return lambda values, columns, offsets, x: dot(
         values, [_entry_rows(offsets, columns.shape[-1], context), columns], x
     )

@@ -25,8 +25,7 @@ def users_line(eqn: JaxprEqn) -> str:
     If all of the traced function is in installed packages, the outermost of those is taken for the user's.
     """
     traceback, found = eqn.source_info.traceback, None
-    codes, instructions = traceback.raw_frames() if traceback else ([], [])
-    for code, instruction in zip(codes, instructions):
+    for code, instruction in zip(*traceback.raw_frames()) if traceback else ():
         if not code.co_filename.startswith(_OWN):
             found = code, instruction
             if not is_in_library(code.co_filename):

@@ -19,6 +19,8 @@ _FORWARD = {FftType.IFFT: FftType.FFT, FftType.IRFFT: FftType.RFFT}
 @pattern("fft")
 def linear_convolution(node: Node, context: RewriteContext) -> Proposal:
     kind, lengths, product = node.params["fft_type"], node.params["fft_lengths"], node.inputs[0].node
+    if product and product.name == "pad" and not np.any(product.params["padding_config"]):
+        product = product.inputs[0].node  # `irfft` pads its operand even if that is long enough
     if kind not in _FORWARD or not product or product.name != "mul" or fits_in_tile(node, context):
         return None
     signals = [s for v in product.inputs if (s := _transformed(v, _FORWARD[kind], lengths))]

@@ -56,7 +56,8 @@ class Algorithm:
         writes = sorted({use.matrix.slot for use in uses if use.writes})
         matrices = [use.matrix for use in uses]
         run = functools.partial(_run, functools.partial(task, **parameters), matrices, reads, writes)
-        self.stages.append(Stage(run, count, *([self.values[i] for i in slots] for slots in (reads, writes))))
+        sources, sinks = ([self.values[i] for i in slots] for slots in (reads, writes))
+        self.stages.append(Stage(run, count, sources, sinks))
 
     def _waste(self, use: Use, gap: int) -> float:
         """Return the bytes read for each that is wanted. Short gaps between a tile's rows go with them."""
