@@ -65,7 +65,8 @@ def mapped_axes(eqn: JaxprEqn) -> int:
     The equation's parameters do not say, but its traceback shows each batching rule that made it. A traceback
     that was kept from before the batching shows none, so the count may be too low, and is never too high.
     """
-    traceback = eqn.source_info.traceback
-    names = [frame.function_name for frame in traceback.frames] if traceback else []
+    if (traceback := eqn.source_info.traceback) is None:
+        return 0
+    names = [frame.function_name for frame in traceback.frames]
     in_this_trace = itertools.takewhile(lambda name: not name.startswith("trace_to_jaxpr"), names)
     return list(in_this_trace).count("ffi_batching_rule")

@@ -25,14 +25,16 @@ def users_line(eqn: JaxprEqn) -> str:
     If all of the traced function is in installed packages, the outermost of those is taken for the user's.
     """
     traceback, found = eqn.source_info.traceback, None
-    for code, instruction in zip(*traceback.raw_frames()) if traceback else ():
+    if traceback is None:
+        return ""
+    for code, instruction in zip(*traceback.raw_frames()):
         if not code.co_filename.startswith(_OWN):
             found = code, instruction
             if not is_in_library(code.co_filename):
                 break
         elif found and code.co_filename.startswith(_OWN[1]):
             break
-    if not (traceback and found):
+    if not found:
         return ""
     line, column, _, _ = traceback.code_addr2location(*found)
     return f"{found[0].co_filename}:{line}:{column} ({found[0].co_qualname})"
