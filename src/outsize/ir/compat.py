@@ -23,6 +23,12 @@ CALLS = frozenset({
 })  # fmt: skip
 
 
+def compiler_options() -> dict[str, str]:
+    """Those for a kernel. Before 0.11, the CPU compiler drops an `optimization_barrier` before it fuses."""
+    drops_barriers = jax.__version_info__ < (0, 11) and jax.default_backend() == "cpu"
+    return {"xla_disable_hlo_passes": "cse_barrier_expander"} if drops_barriers else {}
+
+
 def call_body(eqn: JaxprEqn) -> ClosedJaxpr:
     """Return the jaxpr that one of `CALLS` runs. The name of its parameter changes between versions."""
     return next(eqn.params[name] for name in ("jaxpr", "call_jaxpr", "call") if name in eqn.params)

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from outsize.caching import Recent
+from outsize.ir import compat
 from outsize.ir.graph import Value, needs_x64
 from outsize.planner.cost import LoopIndices, LoopNest
 from outsize.planner.plan import Pass
@@ -31,7 +32,7 @@ Traceable = tuple[Callable[..., Any], Sequence[Any]]  # a JAX function, and pytr
 class _Compiled(Kernel):
     def __init__(self, function: Callable[..., Any], types: Sequence[Any]) -> None:
         self._index_dtype, self._carry_types, self.has_carries = types[0].dtype, types[1], bool(types[1])
-        self._executable = jax.jit(function).lower(*types).compile()
+        self._executable = jax.jit(function).lower(*types).compile(compat.compiler_options())
 
     @property
     def temporary_bytes(self) -> int:  # type: ignore[override]
