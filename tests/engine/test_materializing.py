@@ -23,3 +23,12 @@ def test_a_value_that_is_only_used_narrowed_is_stored_narrowed(is_also_used_wide
 
     x = normal(20_000, 16)
     assert check(f, x, budget="512KiB").bytes_written == itemsize * x.size
+
+
+def test_a_value_that_was_widened_is_stored_as_it_was():
+    def f(x):
+        levels = jnp.abs((100 * expensive(x)).astype(jnp.int8).astype(jnp.float32))
+        return ((levels - levels.mean(0)) ** 4).sum(0)
+
+    x = normal(20_000, 16)
+    assert check(f, x, budget="512KiB").bytes_written == x.size

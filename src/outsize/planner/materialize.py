@@ -20,10 +20,11 @@ from outsize.ir.graph import (
     same_type,
     with_policies,
 )
-from outsize.ir.primitives import ELEMENTWISE, result_p, store_p
+from outsize.ir.primitives import result_p, store_p
 from outsize.machine import Machine
 from outsize.planner import regions
 from outsize.planner.locations import Medium
+from outsize.planner.narrowing import earlier_form, later_form
 from outsize.planner.problem import Problem, expected_location
 from outsize.tiling.rules import Flow, Kind, tiling_of
 
@@ -95,10 +96,12 @@ def find_materialized(graph: Graph, machine: Machine, forced: Mapping[Node, Poli
     """Add to ``forced`` the nodes that cannot be recomputed, or that cost more to recompute than to store."""
     policies = dict(forced)
     users = Counter(value.node for node in graph.nodes for value in set(node.inputs))
-    cones: dict[
-        Node, tuple[set[Node], set[Value]]
-    ] = {}  # what recomputing a node computes, and what it reads
-    for node in graph.nodes:
+    # What recomputing a node computes, and what it reads.
+    cones: dict[Node, tuple[set[Node], set[Value]]] = {}
+    waiting = graph.nodes[::-1]
+    while waiting:
+        node = waiting.pop()
+        cones.pop(node, None)
         if node in policies or must_materialize(node):
             policies.setdefault(node, Policy.MATERIALIZE)
             continue
@@ -116,36 +119,16 @@ def find_materialized(graph: Graph, machine: Machine, forced: Mapping[Node, Poli
             again = machine.seconds(read=sum(value.nbytes for value in reads), operations=work)
             is_expensive = again > 1.5 * machine.seconds(read=size, written=size)
         if is_expensive and not equal_view(node):
-            is_large = sum(value.nbytes for value in node.outputs) > machine.large
-            chosen = _narrowest_form(node, graph, forced) if is_large else node
+            chosen = node
+            if sum(value.nbytes for value in node.outputs) > machine.large:
+                chosen = earlier_form(node, policies) or later_form(node, graph, forced) or node
             logger.debug("materialized %r: recomputing it costs more than storing it", chosen)
             policies[chosen] = Policy.MATERIALIZE
+            if chosen.id < node.id:  # what follows it has become cheaper
+                waiting += reversed(graph.nodes[chosen.id : node.id + 1])
         if node not in policies:
             cones[node] = cone, reads
     return policies
-
-
-def _narrowest_form(node: Node, graph: Graph, forced: Mapping[Node, Policy]) -> Node:
-    """Return the node to store for another: a later one in a narrower dtype, if all its uses go through that.
-
-    An expensive ``y`` that is used only as ``(y * y + y).astype(bfloat16)`` is stored in 16 bits.
-    """
-    last_use = {value: user for user in graph.nodes[node.id :] for value in user.inputs}
-    best, live = node, set(node.outputs)
-    for user in graph.nodes[node.id + 1 :]:
-        if live.isdisjoint(user.inputs):
-            continue
-        is_local = user.name in ELEMENTWISE or user.name == "bitcast_convert_type"
-        if not (is_local or (user.name == "transpose" and len(live) == 1)):
-            break
-        if user in forced or not live.isdisjoint(graph.outputs):
-            break
-        if not all(value in live or value.literal is not None for value in user.inputs):
-            break
-        live = {value for value in live if last_use.get(value) is not user}.union(user.outputs)
-        if len(live) == 1 and user.outputs[0].nbytes < best.outputs[0].nbytes:
-            best = user
-    return best
 
 
 def must_materialize(node: Node) -> bool:
@@ -167,9 +150,8 @@ def _after_many_rolls(graph: Graph, machine: Machine) -> set[Node]:
     A roll is a concatenation of two slices of one array, so it needs that array in two distant boxes.
     """
     users = Counter(value.node for node in graph.nodes for value in set(node.inputs))
-    ways: dict[
-        Value, set[Hashable]
-    ] = {}  # the routes through rolls by which a tile of a value reaches storage
+    # The routes through rolls by which a tile of a value reaches storage.
+    ways: dict[Value, set[Hashable]] = {}
     origins: dict[Value, Value] = {}  # what a value is a slice or a reversal of
     stored = set()
     for node in graph.nodes:

@@ -19,6 +19,7 @@ from outsize.ir.control_flow import loop_signature
 from outsize.ir.folding import known_value
 from outsize.ir.graph import Graph, Node, Policy, Value, bodies, flatten, with_policies
 from outsize.ir.primitives import rounded_p
+from outsize.planner.narrowing import later_form
 from outsize.planner.schedule import Candidate, Schedule
 from outsize.tiling.rules import Flow, tiling_of
 
@@ -164,7 +165,7 @@ def _is_neutral(node: Node, graph: Graph) -> bool:
 
 
 def _smallest_pin(node: Node, graph: Graph) -> Node:
-    """Return the discontinuity that is a node's only use, if its result is no larger; or else the node."""
+    """Return the discontinuity that is a node's only use, at its narrowest, if that is no larger."""
     last = node
     while not node.is_materialized and tiling_of(last).flow is not Flow.JUMPS:
         users = [user for user in graph.nodes[last.id :] if any(value.node is last for value in user.inputs)]
@@ -175,4 +176,9 @@ def _smallest_pin(node: Node, graph: Graph) -> Node:
         ):
             return node
         last = users[0]
+    if not last.is_materialized:
+        last = (
+            later_form(last, graph, {other for other in graph.nodes if other.policy is not Policy.AUTO})
+            or last
+        )
     return last if sum(v.nbytes for v in last.outputs) <= sum(v.nbytes for v in node.outputs) else node

@@ -25,7 +25,7 @@ from outsize.tiling.spans import UnrelatedLoops
 
 logger = logging.getLogger("outsize")
 _EFFICIENT = 1.5  # a pass within this of its ideal time is not worth improving
-_FEW = 3  # before so few members are parted, each is tried alone
+_FEW = 3  # before members are parted, so many of the first are tried alone
 _SLOW = 2  # beyond this times its fair time, a seed may be better off with its operands laid out anew
 
 
@@ -169,8 +169,8 @@ class _Scheduler:
                     domains = dict(itertools.islice(fusion.domains.items(), size))
                     candidate = alone if size == 1 else self._candidate(domains, room)
                     apart = sum(map(self.estimator.fair_seconds, domains))
-                    if candidate and 1 < size <= _FEW and apart <= candidate.tiles.seconds:
-                        apart += sum(map(self._beyond_fair, list(domains)[1:]))
+                    if candidate and apart <= candidate.tiles.seconds:
+                        apart += sum(map(self._beyond_fair, list(domains)[1:_FEW]))
                     if (
                         candidate
                         and apart - candidate.tiles.seconds > most_saved + 0.01 * candidate.tiles.seconds
