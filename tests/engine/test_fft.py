@@ -116,10 +116,10 @@ def test_programs_agree_with_jax(name):
 
 @pytest.mark.slow
 def test_a_chunked_file_and_an_array_in_memory_can_be_folded(tmp_path):
-    x = complex_normal(2**15 + 1)
-    oz.save(tmp_path / "x.h5", {"x": x}, chunks=(1000,))
-    for operand in (oz.open(tmp_path / "x.h5", "x"), x):
-        assert_same(np.asarray(oz.jit(jnp.fft.irfft, budget="600KiB")(operand)), scipy.fft.irfft(x), 1e-5)
+    x = complex_normal(2**18 + 1)
+    oz.save(tmp_path / "x.zarr", {"x": x}, chunks=(1000,))
+    for operand in (oz.open(tmp_path / "x.zarr", "x"), x):
+        assert_same(np.asarray(oz.jit(jnp.fft.irfft, budget="2MiB")(operand)), scipy.fft.irfft(x), 1e-5)
 
 
 @pytest.mark.slow

@@ -40,3 +40,9 @@ def test_the_line_is_the_users_and_not_a_librarys():
         with pytest.raises(oz.UnsupportedError) as refusal:
             oz.jit(lambda a: through_a_library(a), budget="64MiB").explain(SQUARE)
         assert f"test_refusals.py:{inspect.getsourcelines(through_a_library)[1] + 1}:" in str(refusal.value)
+
+
+def test_small_chunks_are_not_blamed_for_what_a_library_holds(tmp_path):
+    oz.save(tmp_path / "x.h5", {"x": jnp.ones(100_000)}, chunks=(1000,))
+    with pytest.raises(oz.BudgetError, match="its format's library needs"):
+        oz.jit(jnp.sum, budget="512KiB")(oz.open(tmp_path / "x.h5", "x"))

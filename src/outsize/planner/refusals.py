@@ -4,8 +4,8 @@ import math
 
 from outsize.errors import BudgetError, OutsizeError, UnsupportedError, format_bytes
 from outsize.external.base import ExternalOp, operation_of
-from outsize.ir.graph import Graph, Node
-from outsize.planner.locations import Medium
+from outsize.ir.graph import Graph, Node, Value
+from outsize.planner.locations import Location, Medium
 from outsize.planner.problem import Problem, TooLarge
 from outsize.tiling.rules import Kind, tiling_of
 
@@ -29,12 +29,7 @@ def refusal(error: TooLarge, graph: Graph, problem: Problem, advice: str) -> Out
             f"declares, its step needs {format_bytes(error.needed)}. {advice}"
         )
     if error.chunked:
-        value, chunks = error.chunked[0], error.chunked[1].chunks or ()
-        return BudgetError(
-            f"The budget of {budget} is too small for the chunks of the file that holds {value}: each has "
-            f"the shape {chunks} ({format_bytes(math.prod(chunks) * value.dtype.itemsize)}), and is decoded "
-            f"or encoded whole. Store the array in smaller chunks, or raise the budget. {advice}"
-        )
+        return BudgetError(f"The budget of {budget} is too small for {_file_needs(*error.chunked)} {advice}")
     largest = max((*node.inputs, *node.outputs), key=lambda value: value.nbytes)
     what = (
         f"`{node.name}` at {node.source or 'an unknown line'}, on {largest} ({format_bytes(largest.nbytes)}),"
@@ -46,6 +41,17 @@ def refusal(error: TooLarge, graph: Graph, problem: Problem, advice: str) -> Out
             f"{what} cannot be cut into tiles that fit in {budget}. {_way_round(node)} {advice}"
         )
     return BudgetError(f"The budget of {budget} is too small: {what} does not fit. {advice}")
+
+
+def _file_needs(value: Value, location: Location) -> str:
+    chunks = location.chunks or ()
+    nbytes = math.prod(chunks) * value.dtype.itemsize
+    if 16 * nbytes < location.workspace:  # so smaller chunks would not help
+        return f"the file that holds {value}: its format's library needs {format_bytes(location.workspace)}."
+    return (
+        f"the chunks of the file that holds {value}: each has the shape {chunks} ({format_bytes(nbytes)}), "
+        "and is decoded or encoded whole. Store the array in smaller chunks, or raise the budget."
+    )
 
 
 def _way_round(node: Node) -> str:
