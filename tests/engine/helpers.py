@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 import outsize as oz
+from outsize.planner.plan import ExternalStep
 
 
 def on_disk(tree):
@@ -32,7 +33,9 @@ def assert_same(got, want, tolerance=1e-4, least_scale=1e-30):
 def is_tiled(plan):
     """Whether the work is done in parts, so that the plan tests more than `jax.jit` does."""
     return len(plan.passes) > 10 or any(
-        re.match(r"(?!1 )\d+ tiles|.* rows", step.method) or any(map(is_tiled, step.subplans))
+        re.match(r"(?!1 )\d+ tiles|.* rows", step.method)
+        or (isinstance(step, ExternalStep) and step.bytes_read > plan.budget)
+        or any(map(is_tiled, step.subplans))
         for step in plan.steps
     )
 
