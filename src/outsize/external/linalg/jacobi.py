@@ -183,7 +183,7 @@ def _rotate(
 
 def _assess(gram: np.ndarray, known: Convergence, tolerance: float, noise: float) -> Convergence:
     """Judge the lower triangle of a Gram matrix, by what dropping each product would change in the matrix."""
-    lengths = np.sqrt(gram.diagonal().real)
+    lengths = np.sqrt(np.abs(gram.diagonal().real))  # the matrix may be negated
     if not np.isfinite(lengths).all():
         return Convergence(math.nan, math.nan)
     longest = max(known.longest, lengths.max())
@@ -202,7 +202,7 @@ def _rotation_by_gram(
     gram = np.zeros((size, size), dtype, "F")
     for columns in blocks(pair[0].shape[1], width):
         blas.add_gram(gram, _read_pair(pair, columns), -1)  # negated, so that the longest rows come first
-    note = _assess(-gram, known, tolerance, noise=4 * _EPS * math.sqrt(size))
+    note = _assess(gram, known, tolerance, noise=4 * _EPS * math.sqrt(size))
     if not note.error > 1:
         return None, note
     solve = blas.routine("heevd" if dtype.kind == "c" else "syevd", dtype)
