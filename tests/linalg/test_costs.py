@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import scipy.linalg  # noqa: F401  or the first task would be charged for importing it
 from jax import lax
 
 import outsize as oz
@@ -97,5 +98,4 @@ def test_tasks_keep_within_their_memory(dtype):
         (WholeSVD(False), a[:418, :418]),
     ]
     shares = [(op, largest_task(op, *operands, memory=memory) / memory) for op, *operands in cases]
-    print(*shares, sep="\n")
     assert [(op, share) for op, share in shares if share > 1] == []
