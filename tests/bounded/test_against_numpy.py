@@ -137,3 +137,10 @@ def test_an_input_with_no_elements():
 
     nothing = np.zeros(0, "f4")
     assert_close(dynamic(f)(nothing), (nothing, 0, nothing, nothing, (nothing, nothing)))
+
+
+@pytest.mark.parametrize("dropped", [1, 3])
+def test_a_roll_of_a_shortened_array(dropped):
+    x = np.arange(20, dtype=np.float32)
+    rolled = dynamic(lambda x: jnp.roll(compress(x < 15, x)[dropped:], 3))(x)
+    np.testing.assert_array_equal(rolled.to_array(), np.roll(x[dropped:15], 3))

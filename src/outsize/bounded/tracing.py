@@ -212,8 +212,11 @@ def _reason(error: Exception) -> str:
 def _settles_at(symbol: str, left: str, relation: str, right: str) -> int:
     """The size from which a comparison no longer changes."""
 
-    def holds(count: int) -> bool:
-        return _COMPARISONS[relation](evaluate_at(left, symbol, count), evaluate_at(right, symbol, count))
+    def holds(count: int) -> bool | None:
+        try:
+            return _COMPARISONS[relation](evaluate_at(left, symbol, count), evaluate_at(right, symbol, count))
+        except ZeroDivisionError:  # as in the shift of a roll, modulo the length of x[1:]
+            return None
 
     return bisect.bisect_left(range(_HUGE), True, lo=1, key=lambda count: holds(count) == holds(_HUGE))
 
