@@ -93,3 +93,12 @@ def test_a_loop_has_room_for_its_body_however_wary_the_planner_is(safety):
     graph = flatten(trace(f, jax.ShapeDtypeStruct((10**6, 10), "float32")).jaxpr)
     made = plan(graph, Problem((ON_DISK,), (ON_DISK,), Machine(2**24, safety=safety)))
     assert made.passes[0].method == "loop of 2 turns"
+
+
+def test_a_few_bytes_are_not_saved_with_tiny_tiles():
+    def every_third_row(parts):
+        x = jnp.concatenate(parts)
+        return jnp.stack([x, x[::-1]], axis=1)[::3]
+
+    parts = [jax.ShapeDtypeStruct((rows, 41), "float32") for rows in (1_920_704, 448, 1_279_808)]
+    assert oz.jit(every_third_row, budget="64MiB").explain(parts).kernel_calls < 2000

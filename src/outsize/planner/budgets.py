@@ -11,16 +11,16 @@ from outsize.errors import UnsupportedError, format_bytes
 from outsize.ir.graph import Graph
 from outsize.planner.bounds import TileOp
 from outsize.planner.pipeline import plan
-from outsize.planner.plan import Branch, Pass, Plan
+from outsize.planner.plan import Branch, ExternalStep, Pass, Plan
 from outsize.planner.problem import Problem, TooLarge
 from outsize.planner.refusals import refusal
 
 logger = logging.getLogger("outsize")
 _SMALLEST_BUDGET = 1024
 _MOST_MISSES = 6  # smaller budgets in a row that are no better
-# The effort to spend on smaller budgets, which takes about a second. It is counted, so that plans do not
-# vary.
+# The effort to spend on smaller budgets, which takes about a second. It is counted, so plans do not vary.
 _MOST_EFFORT = 12_000
+_UNNOTICED = 0.1  # seconds
 
 
 def best_plan(graph: Graph, problem_for: Callable[[int], Problem], budget: int) -> Plan:
@@ -71,14 +71,22 @@ def _no_worse_than_smaller(graph: Graph, problem: Problem, made: Plan, counts: C
 
 
 def _is_better(trial: Plan, best: Plan) -> bool:
-    """Return True if a plan moves fewer bytes than another, unless it saves next to nothing and is slower."""
+    """Return True if a plan moves fewer bytes than another, unless that is not worth the time it takes."""
     refused = [sum(len(s.refusals) for s in p.all_steps() if isinstance(s, Branch)) for p in (trial, best)]
     if refused[0] > refused[1]:  # a branch that cannot run moves nothing
         return False
-    seconds = [
-        sum(step.tiles.seconds for step in p.all_steps() if isinstance(step, Pass)) for p in (trial, best)
-    ]
-    return _moved(trial) < _moved(best) * (1 if seconds[0] < 1.25 * seconds[1] else 0.99)
+    if _seconds(trial) > 2 * _seconds(best) + _UNNOTICED:  # as when tiles of a few rows skip the gaps
+        return False
+    return _moved(trial) < _moved(best) * (1 if _seconds(trial) <= _seconds(best) else 0.99)
+
+
+def _seconds(made: Plan) -> float:
+    """Return the estimated time, with the body of a loop counted once."""
+    steps = list(made.all_steps())
+    external = [step for step in steps if isinstance(step, ExternalStep)]
+    return sum(step.tiles.seconds for step in steps if isinstance(step, Pass)) + sum(
+        made.machine.seconds(read=step.bytes_read, written=step.bytes_written) for step in external
+    )
 
 
 def _is_tight(made: Plan) -> bool:
