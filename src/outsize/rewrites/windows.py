@@ -14,7 +14,7 @@ from outsize.rewrites.registry import Declined, Proposal, RewriteContext, rewrit
 from outsize.tiling.indexing import SCATTERS, Mode, applies_function, bounded, filled, window_sizes
 from outsize.tiling.slices import clamped, shift_p
 
-_ONE_UPDATE: dict[str, Callable[[Array, Array], Array]] = {
+ONE_UPDATE: dict[str, Callable[[Array, Array], Array]] = {
     "scatter": lambda old, new: new,
     "scatter-add": jnp.add,
     "scatter-sub": jnp.subtract,
@@ -153,7 +153,7 @@ def as_dynamic_update(node: Node) -> Replacement | None:
         given = dict(zip(indexed, columns))
         starts = [given.get(axis, jnp.zeros((), int)) for axis in range(x.ndim)]
         old = lax.dynamic_slice(x, starts, sizes)
-        new = _ONE_UPDATE[node.name](old, values.reshape(sizes))
+        new = ONE_UPDATE[node.name](old, values.reshape(sizes))
         return lax.dynamic_update_slice(
             x, new if node.params["mode"] == Mode.CLIP else jnp.where(valid, new, old), starts
         )

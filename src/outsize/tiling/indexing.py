@@ -121,6 +121,11 @@ def window_sizes(node: Node) -> list[int]:
     return [sizes.get(axis, 1) for axis in range(operand.ndim)]
 
 
+def as_gather(node: Node) -> tuple[lax.GatherDimensionNumbers, list[int]]:
+    """Return the parameters of the gather that reads what a scatter updates."""
+    return lax.GatherDimensionNumbers(*node.params["dimension_numbers"]), window_sizes(node)
+
+
 def applies_function(node: Node) -> bool:
     """Whether a scatter is ``x.at[i].apply(f)``, which shares its primitive with ``set``."""
     return node.name == "scatter" and node.params["update_jaxpr"] is not None
