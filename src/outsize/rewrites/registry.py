@@ -26,6 +26,8 @@ class RewriteContext:
     arguments: frozenset[Value] = frozenset()  # the inputs that are the caller's own, not a loop's
     constants: Mapping[Value, jax.Array | np.ndarray] = field(default_factory=dict)
     fits: bool = False  # the program may run as one kernel, so only what spares reading is worth doing
+    chunks: Mapping[Value, tuple[int, ...]] = field(default_factory=dict)  # of the files that have them
+    orders: Mapping[Value, tuple[int, ...]] = field(default_factory=dict)  # of those not in C order
 
     def is_large(self, nbytes: float) -> bool:
         """Return True if an array of this size has to be cut into tiles."""
@@ -52,6 +54,8 @@ R = TypeVar("R", bound=Rewrite)
 REWRITES: dict[str, list[Rewrite]] = {}
 UNKNOWN = "*"  # stands for every primitive that has no rewrite of its own
 _PATTERNS: dict[str, list[Rewrite]] = {}
+GraphRewrite = Callable[[Graph, RewriteContext], Graph]
+_GRAPH_REWRITES: list[GraphRewrite] = []
 
 
 def rewrite(*primitives: Primitive | str) -> Callable[[R], R]:
@@ -90,8 +94,16 @@ def pattern(*names: str) -> Callable[[R], R]:
     return register
 
 
+def graph_rewrite(function: GraphRewrite) -> GraphRewrite:
+    """Register a rewrite that must know every use of a value. It gets the whole graph, as it was written."""
+    _GRAPH_REWRITES.append(function)
+    return function
+
+
 def apply_rewrites(graph: Graph, context: RewriteContext) -> Graph:
     """Return a graph in which each node has its best replacement, whose own nodes are rewritten in turn."""
+    for function in () if context.fits else _GRAPH_REWRITES:
+        graph = function(graph, context)
     if not context.fits and any(node.name in _PATTERNS for node in graph.nodes):
         graph = rebuild(graph, replace=lambda node: _best(node, _PATTERNS.get(node.name, ()), context))
     return rebuild(graph, replace=lambda node: _best(node, _candidates(node.name), context))
