@@ -16,7 +16,6 @@ import xarray
 
 from outsize.errors import StorageError
 from outsize.storage import open_source
-from outsize.storage.formats import npz
 from tests.storage.helpers import assert_reads_as, assert_same, load, run_python, sample, save
 
 RECORD = np.dtype(
@@ -65,8 +64,7 @@ def test_fields_of_a_structured_npy(tmp_path, order):
 
 
 @pytest.mark.parametrize("savez", [np.savez, np.savez_compressed])
-def test_npz(tmp_path, monkeypatch, savez):
-    monkeypatch.setattr(npz, "_MIN_SPACING", 300_000)
+def test_npz(tmp_path, savez):
     arrays = {
         "c": sample((900, 300)),
         "f": sample((300, 500), ">i8").T,

@@ -5,8 +5,12 @@ import math
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
+
+if TYPE_CHECKING:
+    from outsize.storage.scratch import Scratch
 
 Index = Sequence[int]
 
@@ -66,6 +70,14 @@ class Source(abc.ABC):
 
     def prefetch(self, start: Index, size: Index) -> None:  # noqa: B027
         """Hint that the box will be read soon. Holds none of this process's memory."""
+
+    def unpack(self, scratch: "Scratch") -> None:  # noqa: B027
+        """If the array can only be decoded from its start, copy it here. A first read does so too."""
+
+    @property
+    def packed_bytes(self) -> int:
+        """What `unpack` has yet to copy."""
+        return 0
 
     def memmap(self) -> np.memmap | None:
         """A read-only map of the whole array, or None if it is not stored as it is in memory."""

@@ -12,7 +12,7 @@ import numpy as np
 from outsize import meter
 from outsize.storage import boxes
 from outsize.storage.base import Index, Layout, Source
-from outsize.storage.boxes import WORKSPACE, Shape
+from outsize.storage.boxes import WORKSPACE, Shape, Slices
 from outsize.storage.contents import checked_shape, parsing, require_numeric
 from outsize.storage.files import File
 from outsize.storage.raw import Placement
@@ -57,9 +57,13 @@ class ChunkedSource(Source):
 
     def read(self, start: Index, out: np.ndarray, copy: BlockCopy = boxes.narrow) -> None:
         with self.decoding() as decode:
-            for corner, place in boxes.cut(start, out.shape, self.cell):
+            for corner, place in self._cells(start, out.shape):
                 self._count(corner, out[place].shape)
                 copy(decode(corner, out[place].shape), out[place], self.name)
+
+    def _cells(self, start: Index, size: Index) -> Iterator[tuple[Shape, Slices]]:
+        """Cut a box into the parts that are decoded at once."""
+        return boxes.cut(start, size, self.cell)
 
     def take(self, rows: np.ndarray, start: Index, out: np.ndarray, copy: BlockCopy = boxes.narrow) -> None:
         with self.decoding() as decode:

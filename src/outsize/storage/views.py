@@ -11,6 +11,7 @@ from outsize.storage.base import Index, Layout, Loan, Sink, Source
 from outsize.storage.boxes import Shape, dot, narrow, slices
 from outsize.storage.memory import MemorySource
 from outsize.storage.raw import Placement, RawSource
+from outsize.storage.scratch import Scratch
 
 
 class _View(Source):
@@ -21,6 +22,14 @@ class _View(Source):
     def check(self) -> None:
         for part in self.parts:
             part.check()
+
+    def unpack(self, scratch: Scratch) -> None:
+        for part in self.parts:
+            part.unpack(scratch)
+
+    @property
+    def packed_bytes(self) -> int:
+        return sum(part.packed_bytes for part in self.parts)
 
     def identity(self) -> Hashable:
         return type(self).__name__, self.shape, tuple(part.identity() for part in self.parts)

@@ -1,17 +1,21 @@
 """NumPy's .npz format: .npy files in a zip archive, stored or deflated."""
 
-import copy
+import contextlib
 import functools
 import math
 import struct
 import threading
 import zipfile
-import zlib
-from dataclasses import dataclass, field, replace
+from collections.abc import Hashable, Iterator
+from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
+from outsize import meter
 from outsize.errors import StorageError
-from outsize.storage.base import Source
+from outsize.storage import boxes
+from outsize.storage.base import Index, Layout, Loan, Source
 from outsize.storage.chunked import CELL, StreamSource
 from outsize.storage.contents import (
     Contents,
@@ -22,89 +26,99 @@ from outsize.storage.contents import (
     describe,
     parsing,
     refuse,
+    require_numeric,
 )
 from outsize.storage.files import File
 from outsize.storage.formats import ZIP_MEMBER, npy
-from outsize.storage.raw import Placement
-
-_INPUT = 32 * 1024
-_LANDMARKS = 16  # at most, of 40 to 70 KiB each
-_MIN_SPACING = 32 * 1024 * 1024
-_RECENT = 4
-
-_thread = threading.local()  # `recent`: where this thread stopped in the last few streams that it read
-
-
-@dataclass
-class _Cursor:
-    consumed: int = 0
-    position: int = 0
-    state: Any = field(default_factory=lambda: zlib.decompressobj(-zlib.MAX_WBITS))
-
-    def copy(self) -> "_Cursor":
-        return _Cursor(self.consumed, self.position, copy.copy(self.state))
+from outsize.storage.raw import Placement, RawSource
+from outsize.storage.scratch import Scratch, ScratchArray
 
 
 class _Deflated:
-    """Ranges of a deflated member, each inflated from the nearest earlier point whose state was kept."""
+    """A compressed member. It has one checksum, and can only be inflated from its start."""
 
     def __init__(self, file: File, start: int, member: zipfile.ZipInfo, name: str) -> None:
         self.file, self.start, self.member, self.name = file, start, member, name
-        self._landmarks: list[_Cursor] | None = None
-        self._surveying = threading.Lock()
+        self.copy: ScratchArray | None = None
+        self._copying = threading.Lock()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _Deflated, (self.file, self.start, self.member, self.name)
 
-    def __call__(self, offset: int, length: int) -> bytes:
-        with self._surveying:
-            if self._landmarks is None:
-                self._landmarks = self._survey()
-        recent, key = vars(_thread).setdefault("recent", {}), (self.file, self.start)
-        behind = [at for at in (recent.pop(key, _Cursor()), *self._landmarks) if at.position <= offset]
-        cursor = max(behind, key=lambda at: at.position, default=_Cursor()).copy()
-        data = self._read(cursor, offset, length)
-        if cursor.position < self.member.file_size:
-            recent[key] = cursor
-        if len(recent) > _RECENT:
-            del recent[next(iter(recent))]
-        return data
+    @contextlib.contextmanager
+    def _opened(self) -> Iterator[zipfile.ZipExtFile]:
+        self.file.check()
+        with parsing(self.name), open(self.file.path, "rb") as archive:
+            archive.seek(self.start)  # `ZipFile.open` would list every member again
+            yield zipfile.ZipExtFile(archive, "r", self.member)
+        self.file.check()
 
     def peek(self, offset: int, length: int) -> bytes:
-        """Some of the first bytes, before the checksum is known to be right."""
-        return self._read(_Cursor(), offset, max(0, min(length, self.member.file_size - offset)))
+        """Return some of the first bytes, before the checksum is known to be right."""
+        with self._opened() as stream:
+            return stream.read(offset + length)[offset:]
 
-    def _survey(self) -> list[_Cursor]:
-        """Inflate everything once: the only checksum is of the whole, and no value may precede it."""
-        size, cursor, checksum = self.member.file_size, _Cursor(), 0
-        spacing, landmarks = max(_MIN_SPACING, size // _LANDMARKS), list[_Cursor]()
-        while cursor.position < size:
-            if cursor.position >= (len(landmarks) + 1) * spacing:
-                landmarks.append(cursor.copy())
-            checksum = zlib.crc32(self._inflate(cursor, size - cursor.position), checksum)
-        if checksum != self.member.CRC:
-            raise damaged(self.name, "its checksum is wrong")
-        return landmarks
+    def __call__(self, offset: int, length: int) -> bytes:
+        if self.member.file_size <= CELL:
+            return self.peek(0, self.member.file_size + 1)[offset : offset + length]
+        copy = self.unpacked(Scratch())
+        return copy.file.read(copy.placement.offset + offset, length)
 
-    def _read(self, cursor: _Cursor, offset: int, length: int) -> bytes:
-        while cursor.position < offset:
-            self._inflate(cursor, offset - cursor.position)
-        parts = []
-        while cursor.position < offset + length:
-            parts.append(self._inflate(cursor, offset + length - cursor.position))
-        return b"".join(parts)
+    def unpacked(self, scratch: Scratch) -> ScratchArray:
+        """Return the member's bytes in a file, which lasts as long as its arrays do."""
+        with self._copying:
+            if self.copy is None:
+                copy, filled = scratch.create([self.member.file_size], np.uint8), 0
+                for piece in self._pieces():
+                    copy.write([filled], np.frombuffer(piece, np.uint8))
+                    filled += len(piece)
+                if filled < self.member.file_size:
+                    raise damaged(self.name, "its data ends early")
+                meter.count(bytes_read=filled)
+                self.copy = copy
+            return self.copy
 
-    def _inflate(self, cursor: _Cursor, limit: int) -> bytes:
-        data = self.file.read(
-            self.start + cursor.consumed, min(_INPUT, self.member.compress_size - cursor.consumed)
-        )
-        with parsing(self.name):
-            output: bytes = cursor.state.decompress(data, min(limit, CELL))
-        if not output and (cursor.state.eof or not data):
-            raise damaged(self.name, "its data ends early")
-        cursor.consumed += len(data) - len(cursor.state.unconsumed_tail)
-        cursor.position += len(output)
-        return output
+    def _pieces(self) -> Iterator[bytes]:
+        with self._opened() as stream:
+            yield from iter(functools.partial(stream.read, CELL), b"")
+
+
+class _Unpacked(Source):
+    """An array in a large compressed member, which is read from a plain copy of that."""
+
+    def __init__(self, stream: _Deflated, placement: Placement, name: str) -> None:
+        require_numeric(placement.dtype, name)
+        self.stream, self.placement, self.name, self.path = stream, placement, name, stream.file.path
+        self.shape, self.dtype = placement.shape, boxes.native(placement.dtype)
+        self.layout = Layout(placement.order, None, placement.workspace)
+
+    def _plain(self) -> RawSource:
+        self.check()
+        copy = self.stream.copy or self.stream.unpacked(Scratch())
+        moved = replace(self.placement, offset=copy.placement.offset + self.placement.offset)
+        return RawSource(copy.file, moved, self.name)
+
+    def read(self, start: Index, out: np.ndarray) -> None:
+        self._plain().read(start, out)
+
+    def take(self, rows: np.ndarray, start: Index, out: np.ndarray) -> None:
+        self._plain().take(rows, start, out)
+
+    def lend(self, start: Index, size: Index) -> Loan | None:
+        return self._plain().lend(start, size)
+
+    def unpack(self, scratch: Scratch) -> None:
+        self.stream.unpacked(scratch)
+
+    @property
+    def packed_bytes(self) -> int:
+        return 0 if self.stream.copy else self.stream.member.file_size
+
+    def check(self) -> None:
+        self.stream.file.check()
+
+    def identity(self) -> Hashable:
+        return self.name, self.stream.file.stamp
 
 
 def read_contents(file: File, options: Options) -> Contents:
@@ -148,6 +162,8 @@ def _list_member(file: File, key: str, member: zipfile.ZipInfo) -> dict[Any, Any
         raise damaged(name, f"its header describes {size} bytes, and it has {member.file_size}")
 
     def open_field(key: str | None, at: Placement) -> Source:
+        if stream and size > CELL:
+            return _Unpacked(stream, at, describe(file.path, key))
         if stream:
             return StreamSource(file, at, stream, describe(file.path, key))
         return npy.open_array(file, replace(at, offset=start + at.offset), describe(file.path, key))

@@ -7,6 +7,7 @@ open. So mappings between regular selections of one shape, which are nearly all,
 import contextlib
 import dataclasses
 import itertools
+import math
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -15,12 +16,14 @@ import numpy as np
 
 from outsize.errors import StorageError
 from outsize.storage import boxes
-from outsize.storage.base import Source
-from outsize.storage.boxes import Shape
-from outsize.storage.chunked import CELL, ChunkedSource, Decoder
+from outsize.storage.base import Index, Source
+from outsize.storage.boxes import Shape, Slices
+from outsize.storage.chunked import CELL, ChunkedSource, Decoder, plan_cells
 from outsize.storage.files import File
 from outsize.storage.formats.hdf5.backing import is_pattern
 from outsize.storage.formats.hdf5.library import load_h5py
+
+_MOST_SPREAD = 4  # so many sources may be interleaved, and still have each chunk decoded once
 
 
 @dataclass(frozen=True)
@@ -31,6 +34,10 @@ class _Axis:
     stride: int
     block: int
     length: int
+
+    @property
+    def spread(self) -> float:
+        return self.stride / self.block if self.length > self.block else 1
 
     def count_before(self, index: int) -> int:
         blocks, rest = divmod(max(index - self.start, 0), self.stride)
@@ -58,6 +65,17 @@ class _Mapping:
         """Carry a value for each axis of the virtual dataset over to the axes of the source."""
         long = (value for value, axis in zip(values, self.placed) if axis.length > 1)
         return [next(long) if axis.length > 1 else default for axis in self.taken]
+
+    def shown(self, block: Shape) -> tuple[list[int], list[int]]:
+        """Return the grid on which blocks of the source show: the size of its cells, and a corner."""
+        long = ((n, axis) for n, axis in zip(block, self.taken) if axis.length > 1)
+        sizes, corner = [], []
+        for placed in self.placed:
+            n, taken = next(long) if placed.length > 1 else (1, placed)
+            spread = min(placed.spread / taken.spread, _MOST_SPREAD)
+            sizes.append(max(int(min(n, taken.length * taken.spread) * spread), 1))
+            corner.append(placed.start - int(taken.start % n * spread))
+        return sizes, corner
 
     def copy(self, start: Shape, out: np.ndarray) -> None:
         """Write the source's values into their places in the box ``out``."""
@@ -159,7 +177,8 @@ class _Virtual(ChunkedSource):
     def __init__(
         self, file: File, dataset: Any, dtype: np.dtype, name: str, mappings: list[_Mapping]
     ) -> None:
-        super().__init__(dataset.shape, dtype, _chunks(mappings[0]) if mappings else None, name)
+        chunks = [m.shown(m.source.layout.chunks)[0] for m in mappings if m.source.layout.chunks]
+        super().__init__(dataset.shape, dtype, max(chunks, key=math.prod, default=None), name)
         self.file, self.path, self.inner_path = file, file.path, dataset.name
         self.mappings, self.fill = mappings, dataset.fillvalue
         self.parts = list({id(mapping.source): mapping.source for mapping in mappings}.values())
@@ -167,17 +186,50 @@ class _Virtual(ChunkedSource):
         shape = len(mappings), len(self.shape)
         self.firsts = np.reshape([[a.start for a in m.placed] for m in mappings], shape)
         self.lasts = np.reshape([[a.index(a.length - 1) for a in m.placed] for m in mappings], shape)
-        held = boxes.count_bytes(self.cell, dtype) + max(map(self._workspace, mappings), default=0)
-        self.layout = dataclasses.replace(self.layout, workspace=held)
+        cells = [self.cell, *(self._grid(mapping)[0] for mapping in mappings)]
+        largest = max(cells, key=math.prod)
+        held = max((self._workspace(mapping, largest) for mapping in mappings), default=0)
+        self.layout = dataclasses.replace(self.layout, workspace=held + boxes.count_bytes(largest, dtype))
+
+    def _grid(self, mapping: _Mapping) -> tuple[Shape, Index]:
+        """Return the size and a corner of cells that each hold whole chunks of a mapping's source."""
+        if not mapping.source.layout.chunks:
+            return plan_cells(self.shape, self.dtype, None)[0], [0] * len(self.shape)
+        chunk, corner = mapping.shown(mapping.source.layout.chunks)
+        return plan_cells(self.shape, self.dtype, chunk)[0], corner
+
+    def _meeting(self, start: Index, size: Index) -> np.ndarray:
+        return np.flatnonzero(np.all((self.firsts < np.add(start, size)) & (self.lasts >= start), axis=1))
+
+    def _regions(self, start: Index, size: Index, axis: int = 0) -> Iterator[tuple[Index, Index]]:
+        """Cut a box where chunked mappings begin and end, along this axis and the later ones."""
+        if axis == len(size):
+            yield start, size
+            return
+        chunked = [k for k in self._meeting(start, size) if self.mappings[k].source.layout.chunks]
+        ends = start[axis], start[axis] + size[axis]
+        edges = np.clip([*ends, *self.firsts[chunked, axis], *(self.lasts[chunked, axis] + 1)], *ends)
+        for low, high in itertools.pairwise(np.unique(edges).tolist()):
+            first, lengths = list(start), list(size)
+            first[axis], lengths[axis] = low, high - low
+            yield from self._regions(first, lengths, axis + 1)
+
+    def _cells(self, start: Index, size: Index) -> Iterator[tuple[Shape, Slices]]:
+        for first, lengths in self._regions(start, size):
+            grids = [self._grid(self.mappings[k]) for k in self._meeting(first, lengths)]
+            cell, origin = max(grids, key=lambda grid: math.prod(grid[0]), default=(self.cell, first))
+            for at, place in boxes.cut(np.subtract(first, origin).tolist(), lengths, cell):
+                corner = tuple(int(a + b) for a, b in zip(at, origin))
+                yield corner, boxes.slices(np.subtract(corner, start).tolist(), boxes.size_of(place))
 
     def _count(self, start: Shape, size: Shape) -> None:
         """Its sources count their own reads."""
 
-    def _workspace(self, mapping: _Mapping) -> int:
+    def _workspace(self, mapping: _Mapping, cell: Shape) -> int:
         source, axes = mapping.source, (*mapping.taken, *mapping.placed)
-        held = source.layout.workspace + boxes.count_bytes(self.cell, source.dtype)
+        held = source.layout.workspace + boxes.count_bytes(cell, source.dtype)
         if any(axis.stride != axis.block and axis.length > axis.block for axis in axes):
-            held += 2 * boxes.count_bytes(_cell(source), source.dtype) + 4 * 8 * sum(self.cell)  # indices
+            held += 2 * boxes.count_bytes(_cell(source), source.dtype) + 4 * 8 * sum(cell)  # indices
         return held
 
     @contextlib.contextmanager
@@ -187,8 +239,7 @@ class _Virtual(ChunkedSource):
 
     def _decode(self, start: Shape, size: Shape) -> np.ndarray:
         values = np.full(size, self.fill, self.dtype)
-        meets = np.all((self.firsts < np.add(start, size)) & (self.lasts >= start), axis=1)
-        for k in np.flatnonzero(meets):  # in order, since a later mapping hides an earlier one
+        for k in self._meeting(start, size):  # in order, since a later mapping hides an earlier one
             self.mappings[k].copy(start, values)
         return values
 
@@ -199,11 +250,3 @@ class _Virtual(ChunkedSource):
 
     def identity(self) -> Hashable:
         return str(self.path), self.inner_path, self.file.stamp, *(part.identity() for part in self.parts)
-
-
-def _chunks(mapping: _Mapping) -> list[int] | None:
-    """Return the chunks of a mapping's source, along the axes of the virtual dataset."""
-    if mapping.source.layout.chunks is None:
-        return None
-    long = (min(n, a.length) for n, a in zip(mapping.source.layout.chunks, mapping.taken) if a.length > 1)
-    return [next(long) if axis.length > 1 else 1 for axis in mapping.placed]

@@ -6,6 +6,7 @@ import functools
 import importlib.util
 import itertools
 import json
+import math
 from collections import deque
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any
@@ -15,7 +16,7 @@ import numpy as np
 from outsize.errors import StorageError
 from outsize.storage import boxes, cf, trees
 from outsize.storage.base import Index, Source
-from outsize.storage.boxes import Shape
+from outsize.storage.boxes import Shape, Slices
 from outsize.storage.chunked import CELL, ChunkedSource, Decoder
 from outsize.storage.contents import (
     MAX_DEPTH,
@@ -38,6 +39,8 @@ from outsize.storage.formats.zarr.attributes import cf_attributes, dimension_nam
 from outsize.storage.formats.zarr.stores import Folder, Remote, Store, brief, chunk_key, join
 
 _CHECKED_CHUNKS = 256  # by `check`; each read looks at its own
+_INDEX_ENTRY = 16  # a shard's index has an offset and a length for each chunk
+_MOST_INDICES = 5
 
 
 class _Node:
@@ -243,6 +246,7 @@ class _Array(ChunkedSource):
         super().__init__(
             shape, dtype, chunks, self.name, 4 * CELL if isinstance(self.store, Remote) else CELL
         )
+        self._keep_indices(chunks)
 
         self.since = 0
         if isinstance(self.store, Folder):
@@ -251,6 +255,23 @@ class _Array(ChunkedSource):
             last = chunk_key(node.metadata, [max(n - 1, 0) // chunk for n, chunk in zip(shape, grid)])
             self.since = max(options.moment, self.store.last_change([".", node.key, last]))
         self.version = self.store.version([node.key])
+
+    def _keep_indices(self, chunks: Shape) -> None:
+        """Cache the index of a shard of many small chunks, which would be read again for each cell."""
+        index = _INDEX_ENTRY * math.prod(shard // max(chunk, 1) for shard, chunk in zip(self.grid, chunks))
+        if self.spec and 8 * index > boxes.count_bytes(self.cell, self.dtype) and tuple(chunks) != self.grid:
+            across = math.prod(-(-n // shard) for n, shard in zip(self.shape[1:], self.grid[1:]))
+            held = index * min(across + 1, _MOST_INDICES) + self.layout.workspace
+            pool = {"context": {"cache_pool": {"total_bytes_limit": held}}}
+            self.spec = json.dumps(json.loads(self.spec) | pool)
+            self.layout = dataclasses.replace(self.layout, workspace=self.layout.workspace + held)
+
+    def _cells(self, start: Index, size: Index) -> Iterator[tuple[Shape, Slices]]:
+        """Finish one shard before the next, while its index is at hand."""
+        shard = [max(a // b, 1) * b for a, b in zip(self.grid, self.cell)]
+        for first, part in boxes.cut(start, size, shard):
+            for corner, place in boxes.cut(first, boxes.size_of(part), self.cell):
+                yield corner, boxes.slices(np.subtract(corner, start).tolist(), boxes.size_of(place))
 
     def _keys(self, start: Index, size: Index) -> Iterator[str]:
         if 0 not in size:
