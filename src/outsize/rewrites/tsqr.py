@@ -1,14 +1,16 @@
 """The QR of a tall matrix from those of its blocks of rows, and the SVD of an oblong one from its QR."""
 
 import math
+from typing import NamedTuple, Self
 
 import jax.numpy as jnp
 from jax import Array, lax
 
-from outsize.ir.graph import Node, Replacement
+from outsize.ir.graph import Node, Replacement, Value
 from outsize.rewrites.registry import Declined, Proposal, RewriteContext, rewrite
 
-_QR_BLOCK_BYTES = 2**18
+_BLOCK_BYTES = 2**18  # which stay in the cache
+_ASPECT = 16  # a block of many columns is larger, or its R would be nearly as large as it is
 
 
 def _is_large(node: Node, context: RewriteContext) -> bool:
@@ -16,28 +18,55 @@ def _is_large(node: Node, context: RewriteContext) -> bool:
     return context.is_large(math.prod(matrix.shape[-2:]) * matrix.dtype.itemsize)
 
 
+class RowBlocks(NamedTuple):
+    """The rows of a tall matrix below its top square, cut into ``count`` blocks.
+
+    Householder's method takes its signs from the top rows. They enter the last factorisation as they are, and
+    the others only rotated, so it makes the choices that it would on the whole matrix.
+    """
+
+    top: int
+    height: int
+    count: int
+
+    @classmethod
+    def of(cls, matrix: Value, context: RewriteContext) -> Self | None:
+        """Return the blocks of a matrix, if that is large and tall, and they fit."""
+        (rows, columns), itemsize = matrix.shape[-2:], matrix.dtype.itemsize
+        is_tall = context.is_large(rows * columns * itemsize) and rows >= 4 * columns
+        if not is_tall or context.is_large(2 * columns**2 * itemsize):
+            return None
+        room = min(context.machine.row, max(_BLOCK_BYTES, _ASPECT * columns**2 * itemsize))
+        height = min(max(room // (columns * itemsize), 2 * columns), rows - columns)
+        return cls(columns, height, -(-(rows - columns) // height))
+
+    def blocks(self, a: Array) -> Array:
+        *batch, rows, columns = a.shape
+        padding = [(0, 0)] * len(batch) + [(0, self.top + self.count * self.height - rows), (0, 0)]
+        return jnp.pad(a[..., self.top :, :], padding).reshape(*batch, self.count, self.height, columns)
+
+    def shortened(self, a: Array, *others: Array) -> list[Array]:
+        """Return a shorter matrix with the R of ``a``, and other matrices with their rows rotated alike."""
+        bases, triangles = lax.linalg.qr(self.blocks(a), full_matrices=False)
+        rotated = [jnp.matmul(bases.conj().mT, self.blocks(b), precision="highest") for b in others]
+        return [
+            jnp.concatenate([x[..., : self.top, :], rest.reshape(*x.shape[:-2], -1, x.shape[-1])], -2)
+            for x, rest in zip((a, *others), (triangles, *rotated))
+        ]
+
+
 @rewrite("qr")
 def tall_qr(node: Node, context: RewriteContext) -> Proposal:
     """A tall matrix by TSQR, with LAPACK's signs."""
     *batch, rows, columns = node.inputs[0].shape
-    if not _is_large(node, context):
+    if not (cut := RowBlocks.of(node.inputs[0], context)):
         return None
-    if node.params["full_matrices"] or node.params["pivoting"] or rows < 4 * columns:
-        return Declined("it is not a thin factorisation of a tall matrix, without pivoting")
-    if context.is_large(2 * columns**2 * node.inputs[0].dtype.itemsize):
-        return Declined("its blocks of rows would not fit")
-    room = min(context.machine.untiled, _QR_BLOCK_BYTES) // (columns * node.inputs[0].dtype.itemsize)
-    height = min(max(room, 2 * columns), rows - columns)
-    count = -(-(rows - columns) // height)
+    if node.params["full_matrices"] or node.params["pivoting"]:
+        return Declined("it is not a thin factorisation without pivoting")
 
-    # Householder's method takes its signs from the top rows. They enter the last factorisation as
-    # they are, and the others only rotated, so it makes the choices that it would on the whole matrix.
     def factorise(a: Array) -> tuple[Array, Array]:
-        top, rest = a[..., :columns, :], a[..., columns:, :]
-        rest = jnp.pad(rest, [(0, 0)] * len(batch) + [(0, count * height - (rows - columns)), (0, 0)])
-        bases, triangles = lax.linalg.qr(rest.reshape(*batch, count, height, columns), full_matrices=False)
-        stacked = jnp.concatenate([top, triangles.reshape(*batch, -1, columns)], -2)
-        mixing, r = lax.linalg.qr(stacked, full_matrices=False)
+        bases, triangles = lax.linalg.qr(cut.blocks(a), full_matrices=False)
+        mixing, r = lax.linalg.qr(*cut.shortened(a), full_matrices=False)
         lower = jnp.matmul(bases, mixing[..., columns:, :].reshape(triangles.shape), precision="highest")
         lower = lower.reshape(*batch, -1, columns)[..., : rows - columns, :]
         return jnp.concatenate([mixing[..., :columns, :], lower], -2), r
@@ -68,13 +97,19 @@ def svd_by_qr(node: Node, context: RewriteContext) -> Proposal:
     wanted = selected(node)
 
     def decompose(a: Array) -> Array | tuple[Array, ...]:
-        q, r = lax.linalg.qr(a if rows > columns else a.mT, full_matrices=is_full)
+        tall = a if rows > columns else a.mT
         if not has_vectors:
-            return lax.linalg.svd(r, compute_uv=False)[..., wanted]
-        u, s, vt = lax.linalg.svd(r[..., :rank, :], full_matrices=False)
-        u = jnp.matmul(q[..., :rank], u[..., wanted], precision="highest")
-        u = jnp.concatenate([u, q[..., rank:]], -1) if is_full else u
-        s, vt = s[..., wanted], vt[..., wanted, :]
+            return lax.linalg.svd(lax.linalg.qr(tall, full_matrices=False)[1], compute_uv=False)[..., wanted]
+        q, u, s, vt = thin_svd(tall)
+        u, s, vt = jnp.matmul(q, u[..., wanted], precision="highest"), s[..., wanted], vt[..., wanted, :]
+        if is_full:
+            u = jnp.concatenate([u, lax.linalg.qr(q, full_matrices=True)[0][..., rank:]], -1)
         return (s, u, vt) if rows > columns else (s, vt.mT, u.mT)
 
     return Replacement(decompose, saving=math.inf)
+
+
+def thin_svd(tall: Array) -> tuple[Array, ...]:
+    """Return ``q, u, s, vt``, whose product is the matrix."""
+    q, r = lax.linalg.qr(tall, full_matrices=False)
+    return q, *lax.linalg.svd(r, full_matrices=False)

@@ -50,7 +50,7 @@ class Algorithm:
             return
         for use in uses:
             nbytes = use.matrix.size * use.matrix.dtype.itemsize
-            self.read[use.matrix.slot] += int(use.reads * nbytes * self._waste(use, GAP))
+            self.read[use.matrix.slot] += int(use.reads * nbytes * self.waste(use))
             self.written[use.matrix.slot] += int(use.writes * nbytes)
         reads = sorted({use.matrix.slot for use in uses if use.reads})
         writes = sorted({use.matrix.slot for use in uses if use.writes})
@@ -59,10 +59,10 @@ class Algorithm:
         sources, sinks = ([self.values[i] for i in slots] for slots in (reads, writes))
         self.stages.append(Stage(run, count, sources, sinks))
 
-    def _waste(self, use: Use, gap: int) -> float:
+    def waste(self, use: Use) -> float:
         """Return the bytes read for each that is wanted. Short gaps between a tile's rows go with them."""
         row = self.values[use.matrix.slot].shape[-1]
-        if use.matrix.height or not use.width or (row - use.width) * use.matrix.dtype.itemsize > gap:
+        if use.matrix.height or not use.width or (row - use.width) * use.matrix.dtype.itemsize > GAP:
             return 1
         return count_blocks(row, use.width)
 
