@@ -4,7 +4,7 @@ import importlib
 import threading
 import typing
 
-from outsize.errors import BudgetError, OutsizeError, StorageError, UnsupportedError
+from outsize.errors import BudgetError, CostWarning, OutsizeError, StorageError, UnsupportedError
 from outsize.ir import epoch as _epoch  # noqa: F401  It cannot wait for its first use.
 from outsize.version import __version__ as __version__
 
@@ -82,6 +82,7 @@ __all__ = [
     "BlockParallelOp",
     "BoundedArray",
     "BudgetError",
+    "CostWarning",
     "CustomOp",
     "DiskArray",
     "OutsizeError",

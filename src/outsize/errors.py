@@ -27,6 +27,15 @@ class UnsupportedError(OutsizeError):
     """An operation cannot be carried out as asked."""
 
 
+class CostWarning(UserWarning):
+    """A call is about to move far more bytes than its inputs and results hold, or to run millions of kernels.
+
+    >>> import warnings, outsize as oz
+    >>> with warnings.catch_warnings():
+    ...     warnings.simplefilter("ignore", oz.CostWarning)
+    """
+
+
 def format_bytes(count: float) -> str:
     """A size for people to read, such as ``1.5 MiB``."""
     for unit in ("B", "KiB", "MiB", "GiB", "TiB"):

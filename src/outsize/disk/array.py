@@ -85,6 +85,7 @@ class DiskArray(Tracer):
         """`_stored`, for reading now: an error if the file has changed since it was opened."""
         source = self._stored()
         source.check()
+        source.unpack(settings.current().scratch)
         return source
 
     def _operand(self) -> LazyValue:
@@ -317,6 +318,7 @@ def _fits(array: Any, dtype: Any) -> bool:
 def _scratch_copy(source: Source) -> ScratchArray:
     current = settings.current()
     source.check()
+    source.unpack(current.scratch)
     copy = current.scratch.create(source.shape, source.dtype)
     arrays.copy(source, copy, Machine(current.budget).results)
     return copy

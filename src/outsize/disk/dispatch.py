@@ -1,6 +1,7 @@
 """What becomes of each operation under the mode: JAX runs it, it is put off, or the engine runs it now."""
 
 import functools
+import math
 import threading
 from collections.abc import Sequence
 from typing import Any
@@ -11,7 +12,7 @@ from jax import lax
 from jax.core import Tracer
 from jax.extend import source_info_util
 from jax.extend.core import Primitive
-from jax.extend.core.primitives import device_put_p
+from jax.extend.core.primitives import device_put_p, dynamic_slice_p, slice_p
 
 from outsize.disk import bypass, extremes, lazy
 from outsize.disk.array import DiskArray
@@ -29,6 +30,7 @@ from outsize.engine.placement import (
     shapes_for_disk,
 )
 from outsize.errors import UnsupportedError
+from outsize.ir.graph import LONGEST_INT32_AXIS
 from outsize.ir.spaces import placed_like
 from outsize.machine import Machine
 
@@ -63,6 +65,9 @@ def apply(primitive: Primitive, args: Sequence[Any], params: dict[str, Any]) -> 
         return EVALUATION.process_primitive(primitive, leaked, params)  # which explains the leak
     if primitive is device_put_p:
         return _device_put(args, params) if on_disk else bypass.evaluate(primitive, args, params)
+    if primitive is slice_p and on_disk and (starts := _moving_starts(on_disk[0], params)):
+        sizes = tuple(b - a for a, b in zip(params["start_indices"], params["limit_indices"]))
+        return apply(dynamic_slice_p, [*args, *starts], {"slice_sizes": sizes})
     traits, machine = describe(primitive, args, params), _machine(settings.current().budget)
     shapes = _autodiff.observe({x.shape for x in on_disk if x.ndim}) if on_disk or _autodiff.shapes else set()
     if not on_disk:
@@ -86,6 +91,14 @@ def apply(primitive: Primitive, args: Sequence[Any], params: dict[str, Any]) -> 
 
 
 TRACE.apply = apply
+
+
+def _moving_starts(x: Tracer, params: dict[str, Any]) -> list[np.int32] | None:
+    """Return the starts of a small slice as operands, so that the minibatches of a loop share a kernel."""
+    lengths = [b - a for a, b in zip(params["start_indices"], params["limit_indices"])]
+    is_dense = max(params["strides"] or [1]) == 1 and max(x.shape, default=0) <= LONGEST_INT32_AXIS
+    is_small = 0 < 4 * math.prod(lengths) <= x.size
+    return list(map(np.int32, params["start_indices"])) if is_dense and is_small else None
 
 
 def _device_put(args: Sequence[Any], params: dict[str, Any]) -> list[Any]:

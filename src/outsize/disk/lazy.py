@@ -1,6 +1,7 @@
 """Work that is put off, so that a chain of operations becomes one program."""
 
 import functools
+import math
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any
@@ -30,6 +31,7 @@ from outsize.machine import Machine
 _MOST_EQUATIONS = 128  # behind one lazy array
 _MOST_GENERATIONS = 3
 _MOST_PROGRAMS = 128
+_SLICES = frozenset({"slice", "dynamic_slice"})
 _PRODUCTS, _SUMS = frozenset({"mul", "div", "square", "integer_pow"}), frozenset({"add", "sub", "add_any"})
 
 
@@ -41,6 +43,9 @@ class LazyOp:
         self.is_residual = is_residual  # part of a forward pass, whose results autodiff holds on to
         self.settings, self.x64 = settings.current(), bool(jax.enable_x64.value)
         self.has_run = False
+        self.spent = (
+            0.0  # the bytes that were read to look at parts of its results, or infinity after a full run
+        )
         # How often a program has looked at a lazy array and then built on it, as each turn of a loop does.
         self.generation: int = max((s.generation + s.has_run for s in _makers(operands)), default=0)
         self._results: list[weakref.ref[LazyValue]] = []
@@ -100,8 +105,9 @@ def _worth_storing(steps: Sequence[LazyOp]) -> list[LazyValue]:
     return [
         contents
         for step in steps
-        if step.generation >= _MOST_GENERATIONS or (step.has_run and step in expensive)
         for contents in step.held()
+        if step.generation >= _MOST_GENERATIONS
+        or (step in expensive and 2 * step.spent > contents.aval.size * contents.aval.dtype.itemsize)
     ]
 
 
@@ -180,9 +186,11 @@ def compute(spaces: Mapping[LazyValue, Target], last: Sequence[LazyOp]) -> dict[
         recipe = _Recipe(steps)
         executable = _cached(recipe.key([recipe.number(contents, contents.aval) for contents in wanted]))
         call = BoundCall(executable, recipe.arguments, ResultRequest(list(wanted.values())))
-        results = call.run(CallOptions.within(chosen=chosen))
+        results = call.run(options := CallOptions.within(chosen=chosen))
+        is_glance = len(steps) > 1 and not _SLICES.isdisjoint(steps[-1].call.traits.primitives)
+        spent = call.explain(options).bytes_read if is_glance else math.inf
     for step in steps:
-        step.has_run = True
+        step.has_run, step.spent = True, step.spent + spent
     for contents, result in zip(wanted, results):
         if isinstance(result, DiskArray):
             contents.settle(result._stored())

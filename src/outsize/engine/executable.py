@@ -12,6 +12,7 @@ from jax.extend.core import ClosedJaxpr
 from jax.typing import ArrayLike
 
 from outsize.caching import Recent
+from outsize.engine.costly import warn_if_costly
 from outsize.engine.options import Allowance, CallOptions, allowance_for
 from outsize.engine.outputs import Destination, OutputFiles
 from outsize.engine.placement import MemorySpace, ResultRequest, Target, place_results, result_types
@@ -71,7 +72,9 @@ class Executable:
             x if isinstance(x, jax.ShapeDtypeStruct) else as_stored(x, v.dtype)
             for x, v in zip(operands, self.graph.inputs, strict=True)
         ]
-        return options.backend().described(self._plan(inputs, request, {}, allowance)[0])
+        return options.backend().described(
+            _with_unpacking(self._plan(inputs, request, {}, allowance)[0], inputs)
+        )
 
     def run(
         self,
@@ -93,6 +96,10 @@ class Executable:
             sinks = files.open(destinations, outputs)
             on_host = {i: MemorySink(outputs[i].shape, outputs[i].dtype) for i in allowance.streamed}
             plan, targets = self._plan(inputs, request, sinks, allowance)
+            warn_if_costly(plan)
+            if not options.workers:  # each of those makes its own copy
+                for source in _sources_read(plan, inputs):
+                    source.unpack(options.scratch)
             monitors = [
                 Progress(plan, options.progress),
                 HeapMonitor(plan.budget),
@@ -160,6 +167,15 @@ def executable_of(program: Program) -> Executable:
     if program not in _by_program:
         _by_program[program] = Executable(dce(program, [True] * program.out_tree.num_leaves).jaxpr)
     return _by_program[program]
+
+
+def _sources_read(plan: Plan, inputs: Sequence[Stored | jax.ShapeDtypeStruct]) -> list[Source]:
+    return [x for x, value in zip(inputs, plan.graph.inputs) if isinstance(x, Source) and value in plan.used]
+
+
+def _with_unpacking(plan: Plan, inputs: Sequence[Stored | jax.ShapeDtypeStruct]) -> Plan:
+    nbytes = sum(source.packed_bytes for source in set(_sources_read(plan, inputs)))
+    return replace(plan, unpacked_bytes=nbytes) if nbytes else plan
 
 
 def _laid_out(layout: Layout, medium: Medium) -> Location:

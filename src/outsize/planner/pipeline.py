@@ -7,7 +7,9 @@ from outsize import external  # noqa: F401  Its files register their rewrites.
 from outsize.ir.graph import Graph, peak_bytes
 from outsize.planner import regions
 from outsize.planner.allocate import allocate
+from outsize.planner.demand import compute_parts
 from outsize.planner.fitting import fit_steps, make_steps
+from outsize.planner.halvings import store_halvings
 from outsize.planner.locations import Medium
 from outsize.planner.materialize import choose_materialized, separate_results, store_operands
 from outsize.planner.plan import Plan
@@ -36,6 +38,8 @@ def _plan(source: Graph, problem: Problem) -> Plan:
     graph = apply_rewrites(source, _rewrite_context(source, problem))
     graph = separate_results(graph, problem)
     graph = choose_materialized(graph, problem)
+    if not problem.whole:
+        graph = compute_parts(store_halvings(graph), problem)
     while True:  # a revision only adds stored values or takes them out of a fused region, so this ends
         graph = store_operands(graph, problem)
         logger.debug("graph to be scheduled:\n%r", graph)

@@ -3,6 +3,7 @@
 import functools
 import math
 import os
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
@@ -63,6 +64,11 @@ class Step:
     @property
     def how(self) -> str:
         return self.nodes[0].name.replace("_", " ")
+
+    @property
+    def caveat(self) -> str:
+        """How its figures may differ from what a run moves."""
+        return ""
 
     @property
     def subplans(self) -> list["Plan"]:
@@ -131,6 +137,10 @@ class ExternalStep(Step):
     def how(self) -> str:
         return self.op.label
 
+    @property
+    def caveat(self) -> str:
+        return "a bound, or an estimate if it iterates"
+
 
 @dataclass(eq=False, kw_only=True)
 class ViewStep(Step):
@@ -168,6 +178,10 @@ class HostLoop(Step):
         return "while loop, one turn" if self.condition else f"loop of {self.nodes[0].params['length']} turns"
 
     @property
+    def caveat(self) -> str:
+        return "those of one turn, since only the run decides how many there are" if self.condition else ""
+
+    @property
     def subplans(self) -> list["Plan"]:
         parts = [part for part in (self.condition, self.body) if part]
         return [plan for part in parts for plan in (part.hoisted, part.plan) if plan]
@@ -191,6 +205,10 @@ class Branch(Step):
         return f"one of {len(self.branches)} branches{refused}"
 
     @property
+    def caveat(self) -> str:
+        return "those of the most expensive branch"
+
+    @property
     def subplans(self) -> list["Plan"]:
         return self.branches
 
@@ -212,10 +230,15 @@ class Plan:
     fits: bool = False  # whether every array of the program fits in memory whole
     workers: int = 0  # of the cluster, if there is one
     threads: int = 0
+    unpacked_bytes: int = 0  # of inputs that are first inflated to scratch space, once for all calls
 
     @property
     def budget(self) -> int:
         return self.machine.budget
+
+    @functools.cached_property
+    def used(self) -> frozenset[Value]:
+        return frozenset(value for step in self.steps for value in step.inputs)
 
     def all_steps(self) -> Iterator[Step]:
         """Yield every step, those inside loops and branches too."""
@@ -240,11 +263,11 @@ class Plan:
 
     @property
     def bytes_read(self) -> int:
-        return sum(step.bytes_read for step in self.steps)
+        return self.unpacked_bytes + sum(step.bytes_read for step in self.steps)
 
     @property
     def bytes_written(self) -> int:
-        return sum(step.bytes_written for step in self.steps)
+        return self.unpacked_bytes + sum(step.bytes_written for step in self.steps)
 
     @property
     def disk_bytes(self) -> int:
@@ -293,7 +316,16 @@ class Plan:
                 f"with {format_bytes(self.budget)} for each of {_counted(self.threads, 'thread', 'threads')}"
             )
         header = ["pass", "how", "read", "written", "memory", "gives", "source"]
-        return "\n".join([*lines, format_table([header, *rows], right=(2, 3, 4))])
+        return "\n".join([*lines, format_table([header, *rows], right=(2, 3, 4)), *self._notes()])
+
+    def _notes(self) -> Iterator[str]:
+        numbers = defaultdict(list)
+        for number, step, _ in self.numbered():
+            numbers[step.caveat].append(number)
+        for caveat in filter(None, numbers):
+            yield f"The bytes of pass {', '.join(numbers[caveat])} are {caveat}."
+        if self.unpacked_bytes:
+            yield f"First, {format_bytes(self.unpacked_bytes)} of input is inflated to scratch space."
 
 
 def _counted(count: int, one: str, several: str) -> str:
