@@ -132,7 +132,7 @@ class Product(MatrixOp):
 
 
 def _slabs(algorithm: Algorithm, x: Matrix, height: int, depth: int, reads: float) -> Use:
-    """Return the use of an operand in slabs. If those would be read with the gaps between them, copy it first."""
+    """Return the use of an operand in slabs, or of a copy if they would be read with their gaps."""
     direct = Use(x, reads, width=height if x.is_transposed else depth)
     width = max(tile_room(algorithm.memory, x.dtype, 1) // height, 1)
     once = Use(x, reads=1, width=height if x.is_transposed else width)

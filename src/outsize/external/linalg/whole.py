@@ -3,6 +3,7 @@
 That is many times faster than Jacobi sweeps.
 """
 
+import abc
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -18,21 +19,27 @@ def _spectrum_type(a: ShapedArray) -> ShapedArray:
     return ShapedArray(a.shape[:-1], np.finfo(a.dtype).dtype)
 
 
-def _read_finite(a: Matrix) -> np.ndarray | None:
-    matrix = a.read("F")
-    return matrix if all(np.isfinite(column).all() for column in matrix.T) else None
+class _OneCall(MatrixOp):
+    @abc.abstractmethod
+    def decompose(self, matrix: np.ndarray) -> Sequence[np.ndarray] | None:
+        """Return the results for a finite matrix, which may be overwritten, or None if LAPACK fails."""
 
+    def describe(self, algorithm: Algorithm) -> None:
+        a, *results = algorithm.arrays
+        algorithm.add(self._run, 1, Use(a, reads=1), *(Use(x, writes=1) for x in results))
 
-def _write_all(results: Sequence[Matrix], arrays: Sequence[np.ndarray] | None) -> None:
-    for i, result in enumerate(results):
-        if arrays:
-            result.write(np.atleast_2d(arrays[i]))
-        else:
-            fill(result, nan_of(result.dtype), 1)
+    def _run(self, task: int, a: Matrix, *results: Matrix) -> None:
+        matrix = a.read("F")
+        arrays = self.decompose(matrix) if all(np.isfinite(column).all() for column in matrix.T) else None
+        for i, result in enumerate(results):
+            if arrays:
+                result.write(np.atleast_2d(arrays[i]))
+            else:
+                fill(result, nan_of(result.dtype), 1)
 
 
 @dataclass(frozen=True)
-class WholeEigh(MatrixOp):
+class WholeEigh(_OneCall):
     """Gives the eigenvectors and the eigenvalues of a Hermitian matrix."""
 
     name = "whole_eigh"
@@ -41,20 +48,14 @@ class WholeEigh(MatrixOp):
     def result_types(self, *operands: ShapedArray) -> Sequence[ShapedArray]:
         return [operands[0], _spectrum_type(operands[0])]
 
-    def describe(self, algorithm: Algorithm) -> None:
-        a, *results = algorithm.arrays
-        algorithm.add(self._decompose, 1, Use(a, reads=1), *(Use(x, writes=1) for x in results))
-
-    def _decompose(self, task: int, a: Matrix, *results: Matrix) -> None:
-        if (matrix := _read_finite(a)) is None:
-            return _write_all(results, None)
-        solve = blas.routine("heevd" if a.dtype.kind == "c" else "syevd", a.dtype)
+    def decompose(self, matrix: np.ndarray) -> Sequence[np.ndarray] | None:
+        solve = blas.routine("heevd" if matrix.dtype.kind == "c" else "syevd", matrix.dtype)
         values, vectors, info = solve(matrix, lower=True, overwrite_a=True)
-        _write_all(results, None if info else [vectors, values])
+        return None if info else [vectors, values]
 
 
 @dataclass(frozen=True)
-class WholeSVD(MatrixOp):
+class WholeSVD(_OneCall):
     """Gives what `lax.linalg.svd`'s primitive does for a square matrix."""
 
     name = "whole_svd"
@@ -67,17 +68,11 @@ class WholeSVD(MatrixOp):
     def result_types(self, *operands: ShapedArray) -> Sequence[ShapedArray]:
         return [_spectrum_type(operands[0]), *operands * (2 * self.has_vectors)]
 
-    def describe(self, algorithm: Algorithm) -> None:
-        a, *results = algorithm.arrays
-        algorithm.add(self._decompose, 1, Use(a, reads=1), *(Use(x, writes=1) for x in results))
-
-    def _decompose(self, task: int, a: Matrix, *results: Matrix) -> None:
+    def decompose(self, matrix: np.ndarray) -> Sequence[np.ndarray] | None:
         from scipy.linalg import LinAlgError, svd
 
-        if (matrix := _read_finite(a)) is None:
-            return _write_all(results, None)
         try:
             found = svd(matrix, compute_uv=self.has_vectors, overwrite_a=True, check_finite=False)
         except LinAlgError:
-            return _write_all(results, None)
-        _write_all(results, [found[1], found[0], found[2]] if self.has_vectors else [found])
+            return None
+        return [found[1], found[0], found[2]] if self.has_vectors else [found]
