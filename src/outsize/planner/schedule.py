@@ -22,10 +22,11 @@ from outsize.planner.ready import ReadyQueue, ends_its_pass
 from outsize.planner.tile_search import TileConfig
 from outsize.tiling.rules import Domain, tiling_of
 from outsize.tiling.spans import UnrelatedLoops
+from outsize.tiling.sweeps import LONGEST_SWEEP, sweep_p
 
 logger = logging.getLogger("outsize")
 _EFFICIENT = 1.5  # a pass within this of its ideal time is not worth improving
-_FEW = 3  # before members are parted, so many of the first are tried alone
+_FEW = 2  # before members are parted, so many of the heaviest are tried alone
 _SLOW = 2  # beyond this times its fair time, a seed may be better off with its operands laid out anew
 
 
@@ -79,6 +80,8 @@ class _Scheduler:
         return self.schedule
 
     def _is_small(self, node: Node) -> bool:
+        if node.primitive is sweep_p:  # its operands may be small, but its work is for all the cores
+            return False
         size = max(self.estimator.estimate(node).largest, tiling_of(node).fixed_bytes)
         return node.policy is not Policy.STEP and (self.whole or size <= self.machine.small)
 
@@ -123,6 +126,10 @@ class _Scheduler:
         except UnrelatedLoops:
             return None
         tiles = search.best(room)
+        if tiles and any(node.primitive is sweep_p for node in domains):
+            # A sweep fits with few loops, but Ctrl-C and checkpoints wait for the tiles in flight.
+            overtime = search.model.work(tiles.tile) / LONGEST_SWEEP
+            tiles = tiles._replace(seconds=tiles.seconds * min(max(overtime, 1), 2))
         return tiles and Candidate(list(domains), search.model.nest, tiles)
 
     def _pass(self, seed: Node) -> Candidate | None:
@@ -170,7 +177,8 @@ class _Scheduler:
                     candidate = alone if size == 1 else self._candidate(domains, room)
                     apart = sum(map(self.estimator.fair_seconds, domains))
                     if candidate and apart <= candidate.tiles.seconds:
-                        apart += sum(map(self._beyond_fair, list(domains)[1:_FEW]))
+                        heaviest = heapq.nlargest(_FEW, list(domains)[1:], self.estimator.fair_seconds)
+                        apart += sum(map(self._beyond_fair, heaviest))
                     if (
                         candidate
                         and apart - candidate.tiles.seconds > most_saved + 0.01 * candidate.tiles.seconds
