@@ -13,6 +13,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from outsize.external.base import is_view
 from outsize.ir.graph import Graph, Node, Policy
 from outsize.planner.cost import LoopNest
 from outsize.planner.estimates import MOST_LOOPS, Estimator, looped_domains
@@ -87,6 +88,8 @@ class _Scheduler:
 
     def _seed(self, ready: list[Node]) -> Node:
         """Return the first node, unless a much cheaper one gives a small result that its pass may need."""
+        if view := next(filter(is_view, ready), None):  # it is free, and its users may then join the pass
+            return view
         for node in ready:
             is_cheap = 4 * self.estimator.estimate(node).ideal < self.estimator.estimate(ready[0]).ideal
             if is_cheap and sum(value.nbytes for value in node.outputs) <= self.machine.small:
