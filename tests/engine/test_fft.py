@@ -9,7 +9,7 @@ import scipy.signal
 from jax.scipy import signal
 
 import outsize as oz
-from tests.engine.helpers import assert_same, check, is_tiled, normal, on_disk
+from tests.engine.helpers import assert_same, check, is_tiled, normal, on_disk, slow
 
 BUDGET = "128KiB"
 KINDS = ["fft", "ifft", "rfft", "irfft", "fft of reals", "ifft of reals"]
@@ -21,10 +21,6 @@ LENGTHS = {
     "a prime": 10_007,
     "twice a prime": 2 * 5003,
 }
-
-
-def slow(*values):
-    return pytest.param(*values, marks=pytest.mark.slow)
 
 
 def complex_normal(*shape):

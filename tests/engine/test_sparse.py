@@ -11,13 +11,9 @@ import outsize as oz
 from outsize.external.csr import EntryRows
 from outsize.storage import MemorySource
 from outsize.storage.blocks import read_block
-from tests.engine.helpers import assert_same, check, normal, on_disk
+from tests.engine.helpers import assert_same, check, normal, on_disk, slow
 
 BUDGET = "256KiB"
-
-
-def slow(*values):
-    return pytest.param(*values, marks=pytest.mark.slow)
 
 
 def random_matrix(rows, columns, entries, reach=None, dtype=np.float32):

@@ -121,7 +121,7 @@ def _is_spoiled(x: Any, dtype: np.dtype) -> Any:
     """Whether a cast would do more than round a float."""
     cast = _cast(x, dtype)
     if jnp.issubdtype(dtype, jnp.inexact):
-        drops_part = False if jnp.issubdtype(dtype, jnp.complexfloating) else x.imag != 0
+        drops_part = x.imag != 0 if x.dtype.kind == "c" and dtype.kind != "c" else False
         return jnp.any(
             (jnp.isfinite(x) & ~jnp.isfinite(cast)) | (jnp.isnan(x) != jnp.isnan(cast)) | drops_part
         )

@@ -1,5 +1,6 @@
 """The time, memory and I/O of a pass, for any size of tile."""
 
+import functools
 import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
@@ -76,7 +77,7 @@ class LoopNest:
     stores: list[Access]
     accumulators: list[Accumulator]
 
-    @property
+    @functools.cached_property
     def carriers(self) -> list[TileOp]:
         return [op for op in self.body.ops if op.is_carried]
 
@@ -117,6 +118,7 @@ class Transfer(NamedTuple):
     location: Location
     loops: Iterable[int]  # those that repeat it
     is_read: bool
+    covered: list[tuple[int, float]]  # each loop that moves the box, and how much of it is inside the array
 
     def touched(self, sizes: Sizes) -> list[float]:
         """The length along each axis of what one transfer touches."""
@@ -135,14 +137,9 @@ class Transfer(NamedTuple):
     def total(self, sizes: Sizes, extents: Sizes, rates: Rates) -> tuple[float, float]:
         """The bytes and the seconds of all its transfers."""
         lengths = self.touched(sizes)
-        tiles = [extent / size for extent, size in zip(extents, sizes)]
-        repeats: list[float] = [math.ceil(count) for count in tiles]
-        for span, n in zip(self.box, self.shape):
-            if span.loop is not None:  # a short last tile, and tiles outside the array, read less
-                first = 0 if span.terms else span.start([0] * len(extents), extents, {})
-                inside = n if span.terms else min(first + span.size(extents), n) - max(first, 0)
-                step = span.stride * sizes[span.loop]
-                repeats[span.loop] = min(tiles[span.loop], max(float(inside / step), 1))
+        repeats: list[float] = [-(-extent // size) for extent, size in zip(extents, sizes)]
+        for loop, inside in self.covered:  # a short last tile, and tiles outside the array, read less
+            repeats[loop] = min(extents[loop] / sizes[loop], max(inside / sizes[loop], 1))
         nbytes = math.prod(repeats[loop] for loop in self.loops) * math.prod(lengths) * self.itemsize
         if self.location.chunks:
             return nbytes, nbytes * rates.decode
@@ -188,12 +185,17 @@ class CostModel:
         )
         self._measure_ops()
 
-    @staticmethod
-    def _transfer(access: Access, locate: Callable[[Value], Location], is_read: bool) -> Transfer:
+    def _transfer(self, access: Access, locate: Callable[[Value], Location], is_read: bool) -> Transfer:
         # A tile is read again on each step of every loop outside its own; a result is written once.
         loops = range(max(access.loops, default=-1) + 1) if is_read else access.loops
         value = access.value
-        return Transfer(access.box, value.shape, value.dtype.itemsize, locate(value), loops, is_read)
+        covered = []
+        for span, n in zip(access.box, value.shape):
+            if span.loop is not None:
+                first = 0 if span.terms else span.start([0] * len(self.extents), self.extents, {})
+                inside = n if span.terms else min(first + span.size(self.extents), n) - max(first, 0)
+                covered.append((span.loop, float(inside / span.stride)))
+        return Transfer(access.box, value.shape, value.dtype.itemsize, locate(value), loops, is_read, covered)
 
     def _measure_ops(self) -> None:
         ops = self.nest.body.ops
