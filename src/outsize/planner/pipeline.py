@@ -14,6 +14,7 @@ from outsize.planner.locations import Medium
 from outsize.planner.materialize import choose_materialized, separate_results, store_operands
 from outsize.planner.plan import Plan
 from outsize.planner.problem import Problem, TooLarge, Underestimated
+from outsize.planner.products import recompute_scores, sweep_products
 from outsize.planner.relayout import insert_relayouts
 from outsize.planner.rounding import pin_rounding
 from outsize.planner.schedule import fuse
@@ -35,7 +36,8 @@ def plan(graph: Graph, problem: Problem) -> Plan:
 
 
 def _plan(source: Graph, problem: Problem) -> Plan:
-    graph = apply_rewrites(source, _rewrite_context(source, problem))
+    context = _rewrite_context(source, problem)
+    graph = apply_rewrites(sweep_products(source, context), context)
     graph = separate_results(graph, problem)
     graph = choose_materialized(graph, problem)
     if not problem.whole:
@@ -61,7 +63,7 @@ def _plan(source: Graph, problem: Problem) -> Plan:
                     replace(problem, machine=replace(problem.machine, safety=3 * problem.machine.safety)),
                 )
             raise (error if problem.whole else regions.blamed(graph, error)) from None
-        if not (revised := regions.recompute_spills(made)):
+        if not (revised := regions.recompute_spills(made) or recompute_scores(made)):
             return regions.labelled(made)
         graph = revised
 
