@@ -35,6 +35,7 @@ class Machine:
     is_accelerator: bool = False
     rates: Rates = Rates()  # noqa: RUF009
     safety: int = 1  # divides what passes count on, after a kernel has outgrown its estimate
+    expects_locality: bool = True  # until a call has found the indices of a lookup to be scattered
 
     @property
     def utmost(self) -> int:

@@ -17,6 +17,7 @@ from outsize.engine.options import Allowance, CallOptions, allowance_for
 from outsize.engine.outputs import Destination, OutputFiles
 from outsize.engine.placement import MemorySpace, ResultRequest, Target, place_results, result_types
 from outsize.errors import BudgetError, UnsupportedError
+from outsize.external.pages import Scattered, giving_up
 from outsize.ir.graph import Graph, flatten
 from outsize.ir.pruning import dce
 from outsize.ir.spaces import placed_like
@@ -84,11 +85,27 @@ class Executable:
         watch: Callable[[Plan], Monitor] | None = None,
     ) -> list[Result]:
         """Return the results: a source for each that is in a file, and an array for each other."""
+        can_start_again = options.resume is None and not any(node.has_effects for node in self.graph.nodes)
+        with contextlib.suppress(Scattered), giving_up() if can_start_again else contextlib.nullcontext():
+            return self._run(operands, request, options, watch, expects_locality=True)
+        return self._run(operands, request, options, watch, expects_locality=False)
+
+    def _run(
+        self,
+        operands: Sequence[Operand],
+        request: ResultRequest,
+        options: CallOptions,
+        watch: Callable[[Plan], Monitor] | None,
+        expects_locality: bool,
+    ) -> list[Result]:
         outputs, backend = self.graph.outputs, options.backend()
         with options.checkpointer() as checkpointer, _compiling(), OutputFiles() as files:
             inputs = [as_stored(x, value.dtype) for x, value in zip(operands, self.graph.inputs, strict=True)]  # type: ignore[arg-type]
             checkpointer.claim(self.graph, inputs, bool(options.workers))
             allowance = self._allowance(request, options, checkpointer)
+            allowance = allowance._replace(
+                machine=replace(allowance.machine, expects_locality=expects_locality)
+            )
             destinations = list(dict.fromkeys(x for x in request.asked if isinstance(x, Destination)))
             for file in destinations:
                 if checkpointer.has_published(file.path, file.positions):

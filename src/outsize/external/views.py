@@ -1,16 +1,18 @@
 """Reshapes, concatenations and rows of stored arrays, which need no copy."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import Self
 
+import numpy as np
 from jax.core import ShapedArray
 
 from outsize.external.base import View
 from outsize.ir.graph import DType, Node
 from outsize.rewrites.registry import Proposal, RewriteContext, rewrite
-from outsize.storage import Source, views
-from outsize.storage.blocks import host_dtype
+from outsize.storage import Layout, Source, views
+from outsize.storage.base import Index
+from outsize.storage.blocks import host_dtype, read_block
 from outsize.tiling.shapes import axis_groups
 
 _MOST_FUSED_PARTS = 8
@@ -91,6 +93,35 @@ class RowOf(View):
 
     def open(self, sources: Sequence[Source], dtype: DType) -> Source:
         return views.Row(sources[0], self.index)
+
+
+@dataclass(frozen=True)
+class Repeated(View):
+    """A scalar in every place of a shape."""
+
+    name = "repeated"
+    shape: tuple[int, ...]
+
+    def result_types(self, *operands: ShapedArray) -> list[ShapedArray]:
+        return [ShapedArray(self.shape, operands[0].dtype)]
+
+    def open(self, sources: Sequence[Source], dtype: DType) -> Source:
+        return _Repeated(read_block(sources[0], (), (), dtype), self.shape)
+
+
+class _Repeated(Source):
+    def __init__(self, element: np.ndarray, shape: tuple[int, ...]) -> None:
+        self.element, self.shape, self.dtype, self.name = element, shape, element.dtype, "A constant"
+        self.layout = Layout(tuple(range(len(shape))))
+
+    def read(self, start: Index, out: np.ndarray) -> None:
+        out[...] = self.element
+
+    def check(self) -> None:
+        """It has no file that could change."""
+
+    def identity(self) -> Hashable:
+        return self.shape, self.element.tobytes().hex()
 
 
 @rewrite("concatenate")

@@ -13,7 +13,9 @@ _MOST_ELEMENTS, _DEEPEST = 64, 24
 _FOLDED = ELEMENTWISE | {"broadcast_in_dim", "concatenate", "iota", "reshape", "slice", "squeeze"}
 
 
-def known_value(value: Value, constants: Mapping[Value, jax.Array | np.ndarray]) -> np.ndarray | None:
+def known_value(
+    value: Value, constants: Mapping[Value, jax.Array | np.ndarray], most: int = _MOST_ELEMENTS
+) -> np.ndarray | None:
     """Return the elements of a small value that depends on literals and ``constants`` alone, or else None."""
     memo: dict[Value, np.ndarray | None] = {}
 
@@ -21,7 +23,7 @@ def known_value(value: Value, constants: Mapping[Value, jax.Array | np.ndarray])
         node = value.node
         if value.literal is not None or value in memo:
             return memo.get(value, value.literal)
-        if value.size > _MOST_ELEMENTS or depth > _DEEPEST or not isinstance(value.dtype, np.dtype):
+        if value.size > most or depth > _DEEPEST or not isinstance(value.dtype, np.dtype):
             return None
         if value in constants:
             return np.asarray(constants[value], value.dtype)

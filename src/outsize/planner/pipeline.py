@@ -79,4 +79,9 @@ def _rewrite_context(graph: Graph, problem: Problem) -> RewriteContext:
         v for v, location in zip(graph.inputs, problem.inputs) if location.medium is not Medium.MEMORY
     )
     arguments = frozenset(() if problem.is_inner else graph.inputs)
-    return RewriteContext(problem.machine, files, arguments, graph.constants, problem.whole)
+    placed = list(zip(graph.inputs, problem.inputs))
+    chunks = {value: location.chunks for value, location in placed if location.chunks}
+    orders = {value: location.order for value, location in placed if location.order}
+    return RewriteContext(
+        problem.machine, files, arguments, graph.constants, problem.whole, chunks=chunks, orders=orders
+    )

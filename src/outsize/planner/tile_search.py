@@ -4,10 +4,12 @@ import math
 from typing import NamedTuple
 
 from outsize import meter
+from outsize.external.lookups import is_paged
 from outsize.machine import MIB
 from outsize.planner.cost import CostModel, Sizes
 from outsize.tiling.rules import Kind
 from outsize.tiling.spans import Scale, ratio
+from outsize.tiling.windows import windows_p
 
 _TILE_BYTES = 16 * MIB  # or twice that in a long pass; more gains nothing, unless it saves reading again
 _ARRAYS_IN_CACHE = 4  # so many of a block's largest array fit in a core's cache
@@ -60,6 +62,8 @@ class TileSearch:
                     unit = chunks[axis] if chunks else _ALIGNMENT // math.gcd(_ALIGNMENT, row)
                     self._prefer(span.loop, _step(unit, span.scale), bool(chunks))
                     self.halo[span.loop] = max(self.halo[span.loop], span.extra / float(span.stride))
+        if any(op.node.primitive is windows_p for op in nest.body.ops):
+            self.halo = [0.0] * len(self.extents)  # even one row of windows is as large as its halo
         self.is_chunked = any(t.location.chunks for t in (*model.reads, *model.writes))
         self._smallest: dict[float, TileConfig] = {}
         self.blocked = self._blocked_loop()
@@ -84,7 +88,8 @@ class TileSearch:
         )
         # XLA makes one loop or one library call of such a nest, and stores nothing on the way.
         is_one_call = len(nest.stores) == len(nest.results) == 1 and (is_elementwise or len(tilings) == 1)
-        if self.machine.is_accelerator or not tilings or is_one_call:
+        pauses = any(is_paged(read.value) for read in nest.body.reads)
+        if self.machine.is_accelerator or not tilings or is_one_call or pauses:
             return None
         loops = set(range(len(self.extents)))
         for combined in [

@@ -60,12 +60,6 @@ class _Reading(NamedTuple):
     def places(self) -> list[int]:
         return [*self.strides, *([] if self.offset is None else [self.offset])]
 
-    def halo(self, shape: Sequence[int]) -> int:
-        """Return the elements that one window spans, which a tile cannot do with less of."""
-        slope = max((abs(piece.slope) for piece in self.pieces if isinstance(piece, Piece)), default=1)
-        reaches = [slope * abs(stride) * shape[place] for place, stride in self.strides.items()]
-        return sum(sorted([*reaches, self.width])[:-1])
-
     def __call__(self, x: Array, axis: int, shape: Sequence[int], fill: ArrayLike) -> Array:
         """Replace ``axis`` by the axes that `places` names."""
         within = [] if self.offset is None else [self.width]
@@ -122,6 +116,16 @@ def _gathered(x: Array, readings: Sequence[_Reading], shape: Sequence[int], fill
     return _placed(x, [place for reading in readings for place in reading.places], shape)
 
 
+def _halo(readings: Sequence[_Reading], shape: Sequence[int]) -> int:
+    """Return the elements that one window spans, which is the least that a tile needs."""
+    elements = 1
+    for pieces, width, strides, _ in readings:
+        slope = max((abs(piece.slope) for piece in pieces if isinstance(piece, Piece)), default=1)
+        reaches = [slope * abs(stride) * shape[place] for place, stride in strides.items()]
+        elements *= max(sum(sorted([*reaches, width])[:-1]), 1)
+    return elements
+
+
 def _is_sparse(readings: Sequence[_Reading], shape: Sequence[int]) -> bool:
     """Return True if the slices would be mostly gaps."""
     for pieces, width, strides, _ in readings:
@@ -142,10 +146,7 @@ def regular_gather(node: Node, context: RewriteContext) -> Proposal:
         return None
     if context.spares_reading(operand, result) and _is_sparse(readings, result.shape):
         return Declined("its few rows are better fetched one by one")
-    if (
-        math.prod(max(r.halo(result.shape), 1) for r in readings) * operand.dtype.itemsize
-        > context.machine.row
-    ):
+    if _halo(readings, result.shape) * operand.dtype.itemsize > context.machine.row:
         return Declined("its windows are too long")
     saving = context.machine.seconds(read=2 * result.nbytes, written=2 * result.nbytes)
     return Replacement(
@@ -186,7 +187,7 @@ def regular_scatter(node: Node, context: RewriteContext) -> Proposal:
         return Declined("it may update an element twice")
     # A tile of the result needs every window that reaches into it.
     overlap = max(updates.size / operand.size, 1)
-    if math.prod(max(r.halo(updates.shape), 1) for r in readings) * overlap * 4 > context.machine.small:
+    if _halo(readings, updates.shape) * overlap * 4 > context.machine.small:
         return Declined("its windows are too long")
 
     def spread(values: Array) -> Array:

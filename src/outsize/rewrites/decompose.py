@@ -24,6 +24,13 @@ def _same(*operands: Array) -> tuple[Array, ...]:
     return operands
 
 
+@rewrite("convert_element_type")
+def same_dtype(node: Node, context: RewriteContext) -> Proposal:
+    # It only drops a weak type, for which an external operation would have the array copied.
+    (operand,), (result,) = node.inputs, node.outputs
+    return Replacement(_same) if operand.dtype == result.dtype and context.is_large(result.nbytes) else None
+
+
 @rewrite("optimization_barrier")
 def one_barrier_each(node: Node, context: RewriteContext) -> Proposal:
     if len(node.inputs) == 1:

@@ -5,15 +5,26 @@ from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from outsize.ir.folding import known_value
 from outsize.ir.graph import Node, Replacement, Value
 from outsize.ir.primitives import store_p
 from outsize.rewrites.registry import Declined, Proposal, RewriteContext, rewrite
-from outsize.tiling.indexing import SCATTERS, Mode, applies_function, bounded, filled, window_sizes
+from outsize.tiling.indexing import (
+    SCATTERS,
+    Mode,
+    applies_function,
+    bounded,
+    from_slices,
+    slice_corners,
+    window_sizes,
+)
+from outsize.tiling.rules import Kind, tiling_of
 from outsize.tiling.slices import clamped, shift_p
 
+_MOST_WINDOWS = 8  # each is a box of its own in a kernel
 ONE_UPDATE: dict[str, Callable[[Array, Array], Array]] = {
     "scatter": lambda old, new: new,
     "scatter-add": jnp.add,
@@ -116,23 +127,39 @@ def single_update(node: Node, context: RewriteContext) -> Proposal:
     )
 
 
+def _is_lazy(value: Value, context: RewriteContext) -> bool:
+    """Return True if any box of a value can be computed from about as much of stored arrays."""
+    seen, waiting = {value}, [value]
+    while waiting:
+        node = waiting.pop().node
+        if node and any(factor.kind is not Kind.PARALLEL for factor in tiling_of(node).factors):
+            return False
+        fresh = {v for v in (node.inputs if node else ()) if context.is_large(v.nbytes)} - seen
+        seen |= fresh
+        waiting += fresh
+    return True
+
+
 @rewrite("gather")
-def single_lookup(node: Node, context: RewriteContext) -> Proposal:
-    # The gradient of an update of one window. As a gather, that window could not be cut.
-    numbers, sizes, result = node.params["dimension_numbers"], node.params["slice_sizes"], node.outputs[0]
-    is_single = node.inputs[1].size == len(numbers.start_index_map) and result.size == math.prod(sizes)
-    if not is_single or numbers.operand_batching_dims or not context.is_large(result.nbytes):
+def few_windows(node: Node, context: RewriteContext) -> Proposal:
+    # A gather could not cut such windows, and would compute all of its operand to find them.
+    (operand, indices), (result,), sizes = node.inputs, node.outputs, node.params["slice_sizes"]
+    count = math.prod(indices.shape[:-1])
+    if not (indices.size and count <= _MOST_WINDOWS and result.size == count * math.prod(sizes)):
+        return None
+    is_lazy = operand.node and context.is_large(operand.nbytes) and _is_lazy(operand, context)
+    are_spared = is_lazy and not stays_in_tiles(operand, Value(sizes, operand.dtype), context)
+    if not (are_spared or (count == 1 and context.is_large(result.nbytes))):
         return None
 
-    def window(x: Array, row: Array) -> Array:
-        limits = [x.shape[axis] - sizes[axis] for axis in numbers.start_index_map]
-        columns, valid = bounded(row.reshape(-1), limits)
-        given = dict(zip(numbers.start_index_map, columns))
-        starts = [given.get(axis, jnp.zeros((), int)) for axis in range(x.ndim)]
-        values = lax.dynamic_slice(x, starts, sizes).reshape(result.shape)
-        return filled(node, values, jnp.broadcast_to(valid, row.shape[:-1]))
+    def windows(x: Array, rows: Array) -> Array:
+        corners, valid = slice_corners(node, rows)
+        starts = [[corner[at] for corner in corners] for at in np.ndindex(valid.shape)]
+        return from_slices(node, jnp.stack([lax.dynamic_slice(x, start, sizes) for start in starts]), valid)
 
-    return Replacement(window, saving=context.machine.seconds(read=result.nbytes, written=result.nbytes))
+    return Replacement(
+        windows, saving=1.5 * context.machine.seconds(read=result.nbytes, written=result.nbytes)
+    )
 
 
 def as_dynamic_update(node: Node) -> Replacement | None:

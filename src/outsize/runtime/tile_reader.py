@@ -2,10 +2,12 @@
 
 import threading
 from collections.abc import Sequence
+from typing import cast
 
 import jax
 import numpy as np
 
+from outsize.external.pages import PageCache, Table
 from outsize.ir.graph import DType
 from outsize.runtime import devices
 from outsize.runtime.arrays import Stored, as_source, to_device
@@ -46,6 +48,7 @@ class TileReader:
         self._spare: list[np.ndarray] = []  # buffers whose kernels have finished
         self._latest: TileRef | None = None
         self.loans: dict[TileRef, Loan] = {}
+        self.pages = PageCache(stored) if isinstance(stored, Table) else None
 
     @property
     def source(self) -> Source:
@@ -80,7 +83,7 @@ class TileReader:
 
     def close(self) -> None:
         """End every loan, those of failed and cancelled tiles too, since a loan keeps writers waiting."""
-        self._latest = None
+        self._latest = self.pages = None
         while self.loans:
             self.loans.popitem()[1].release()
 
@@ -111,6 +114,8 @@ class TileRef:
         self._array = self._buffer = None
 
     def array(self) -> Tile:
+        if self.reader.pages:  # a kernel that pauses takes from it what it finds that it needs
+            return cast(Tile, self.reader.pages)
         with self._loading:
             if self._array is None:
                 self._array = self._load()

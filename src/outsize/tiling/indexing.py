@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from outsize.ir.graph import Node
+from outsize.ir.graph import Node, Value
 from outsize.tiling.limits import require_count_fits
 from outsize.tiling.reductions import accumulator_dtype, combining, neutral
 from outsize.tiling.rules import (
@@ -57,6 +57,32 @@ def filled(node: Node, values: Array, valid: Array) -> Array:
     batch = others(values.ndim, node.params["dimension_numbers"].offset_dims)
     fill = lax.full_like(values, node.params["fill_value"])
     return lax.select(lax.broadcast_in_dim(valid, values.shape, batch), values, fill)
+
+
+def index_columns(indices: Value) -> list[Value]:
+    """Return the value that holds each ``indices[..., i]``."""
+    node = indices.node
+    if node and node.name == "concatenate" and node.params["dimension"] == indices.ndim - 1:
+        return [column for part in node.inputs for column in index_columns(part)]
+    return [indices] * indices.shape[-1]
+
+
+def slice_corners(node: Node, indices: Array) -> tuple[list[Array], Array]:
+    """Return where a gather's slices start along each axis of its operand, and which needed no clamping."""
+    shape, numbers, sizes = node.inputs[0].shape, node.params["dimension_numbers"], node.params["slice_sizes"]
+    columns, valid = bounded(indices, [shape[axis] - sizes[axis] for axis in numbers.start_index_map])
+    corners = dict(zip(numbers.start_index_map, columns))
+    for axis, position in zip(numbers.operand_batching_dims, numbers.start_indices_batching_dims):
+        corners[axis] = lax.broadcasted_iota(jnp.result_type(int), valid.shape, position)
+    return [corners.get(axis, jnp.zeros(valid.shape, int)) for axis in range(len(shape))], valid
+
+
+def from_slices(node: Node, slices: Array, valid: Array) -> Array:
+    """Return a gather's result, given its slices in the order of its indices."""
+    shape, offsets = node.outputs[0].shape, node.params["dimension_numbers"].offset_dims
+    places = [*others(len(shape), offsets), *offsets]
+    slices = slices.reshape([shape[place] for place in places])
+    return filled(node, slices.transpose(np.argsort(places).tolist()), valid)
 
 
 def _latest(lower: Sequence[Array], higher: Sequence[Array]) -> list[Array]:

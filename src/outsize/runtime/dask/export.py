@@ -17,7 +17,8 @@ from outsize.errors import UnsupportedError
 from outsize.planner.cost import LoopIndices
 from outsize.planner.plan import Pass
 from outsize.runtime.kernels import kernels_of
-from outsize.runtime.kernels.base import KernelSet
+from outsize.runtime.kernels.base import Kernel, KernelSet
+from outsize.runtime.kernels.pausing import Leg, PausingKernel, PausingKernels
 from outsize.runtime.kernels.xla import CompiledKernels, Traceable, TracedKernels
 from outsize.tiling.rules import State
 
@@ -33,7 +34,7 @@ class ExportedKernels:
 
     key: str
     is_wide: bool
-    tiles: dict[tuple[int, ...], bytes]
+    tiles: dict[tuple[int, ...], list[Leg]]  # whose code is bytes; most kernels have one
     merges: dict[tuple[LoopIndices, StateShapes], bytes]
     # Custom calls that JAX does not promise to keep, so that only the same version may run them.
     unstable: frozenset[str]
@@ -83,14 +84,17 @@ def _pack(step: Pass, kernels: TracedKernels, platform: str) -> ExportedKernels:
             waived = [export.DisabledSafetyCheck.custom_call(target) for target in sorted(unstable)]
             return export.export(jitted, platforms=[platform], disabled_checks=waived)(*types)
 
-    tiles, merges = {}, {}
+    tiles: dict[tuple[int, ...], list[Leg]] = {}
+    merges = {}
     lengths = [
         sorted({size, extent % size or size}) for size, extent in zip(step.tiles.tile, step.nest.extents)
     ]
     for sizes in itertools.product(*lengths):
-        function, types = kernels.function(sizes)
-        tile = exported(function, *types)
-        tiles[sizes] = bytes(tile.serialize())
+        legs = kernels.legs(sizes) if isinstance(kernels, PausingKernels) else [Leg(kernels.function(sizes))]
+        tiles[sizes] = []
+        for leg in legs:
+            tile = exported(leg.code[0], *leg.code[1])
+            tiles[sizes].append(leg._replace(code=bytes(tile.serialize())))
         _, states, _ = _types(tile.out_tree, tile.out_avals)
         for loops, members in kernels.groups.items():
             group = [states[i] for i in members]
@@ -98,8 +102,8 @@ def _pack(step: Pass, kernels: TracedKernels, platform: str) -> ExportedKernels:
                 merge = exported(lambda a, b, loops=loops: kernels.merge(loops, a, b), group, group)
                 merges[loops, _shapes(group)] = bytes(merge.serialize())
     key = hashlib.sha256(repr((kernels.is_wide, [*tiles], [*merges])).encode())
-    for data in (*tiles.values(), *merges.values()):
-        key.update(data)
+    for leg in itertools.chain(*tiles.values(), map(Leg, merges.values())):
+        key.update(leg.code + repr(leg.fetches).encode())
     return ExportedKernels(key.hexdigest(), kernels.is_wide, tiles, merges, frozenset(unstable))
 
 
@@ -111,6 +115,11 @@ def load(data: bytes) -> export.Exported:
     return loaded
 
 
+def _traceable(data: bytes) -> Traceable:
+    loaded = load(data)
+    return loaded.call, _types(loaded.in_tree, loaded.in_avals)[0]
+
+
 class Received(CompiledKernels):
     """The kernels that were exported."""
 
@@ -120,8 +129,14 @@ class Received(CompiledKernels):
         self._merges: dict[tuple[LoopIndices, StateShapes], Any] = {}
 
     def function(self, sizes: tuple[int, ...]) -> Traceable:
-        loaded = load(self._exported.tiles[sizes])
-        return loaded.call, _types(loaded.in_tree, loaded.in_avals)[0]
+        return _traceable(self._exported.tiles[sizes][0].code)
+
+    def __getitem__(self, sizes: tuple[int, ...]) -> Kernel:
+        legs = self._exported.tiles[sizes]
+        with self._compiling, jax.enable_x64(self.is_wide):
+            if len(legs) > 1 and sizes not in self._compiled:
+                self._compiled[sizes] = PausingKernel(leg._replace(code=_traceable(leg.code)) for leg in legs)
+        return super().__getitem__(sizes)
 
     def merge(self, loops: LoopIndices, earlier: list[State], later: list[State]) -> list[State]:
         key = loops, _shapes(earlier)

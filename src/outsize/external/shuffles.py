@@ -1,0 +1,286 @@
+"""Taking and putting the rows of a stored table, wherever they are.
+
+Rows are handled a *batch* at a time. The requests are first partitioned on disk by the batch of the table
+that they fall in, so that the table is read in order, with no seek for each row.
+"""
+
+import functools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from jax.core import ShapedArray
+
+from outsize.external.base import ExternalOp, Stage, Traffic
+from outsize.external.sort import stable_order
+from outsize.ir.graph import Value
+from outsize.storage import Sink, Source
+from outsize.storage.blocks import read_block
+from outsize.tiling.reductions import accumulator_dtype
+
+LONG_ROW = 8192  # bytes that are worth a read of their own
+_INT64 = np.dtype(np.int64)
+_UPDATES = {
+    "scatter-add": np.add,
+    "scatter-sub": np.subtract,
+    "scatter-mul": np.multiply,
+    "scatter-min": np.minimum,
+    "scatter-max": np.maximum,
+}
+
+
+def _batch(table: Value, memory: int) -> int:
+    """Return how many rows a task handles at once."""
+    row = table.size // table.shape[0] * max(table.dtype.itemsize, 4)
+    return max(min(memory // (4 * row + 96), 2**26 // row), 1)
+
+
+def _rows(source: Source, first: int, count: int, dtype: np.dtype | None = None) -> np.ndarray:
+    count = min(count, source.shape[0] - first)
+    return read_block(source, (first, *[0] * (len(source.shape) - 1)), (count, *source.shape[1:]), dtype)
+
+
+def _put(sink: Sink, first: int, rows: np.ndarray) -> None:
+    sink.write((first, *[0] * (rows.ndim - 1)), rows)
+
+
+class _Buckets:
+    """Writes records to disk, grouped by the batch of their row numbers and otherwise in order of arrival."""
+
+    def __init__(self, starts: np.ndarray, batch: int, numbers: Sink, payloads: Sink) -> None:
+        self.cursors, self.batch, self.numbers, self.payloads = starts.copy(), batch, numbers, payloads
+
+    def add(self, numbers: np.ndarray, payloads: np.ndarray) -> None:
+        buckets = (numbers // self.batch).astype(np.uint32)
+        order = stable_order([buckets])
+        numbers, payloads = numbers[order], np.take(payloads, order, 0)
+        counts, first = np.bincount(buckets), 0
+        for bucket in np.flatnonzero(counts):
+            part = slice(first, first + counts[bucket])
+            _put(self.numbers, self.cursors[bucket], numbers[part])
+            _put(self.payloads, self.cursors[bucket], payloads[part])
+            self.cursors[bucket] += counts[bucket]
+            first = part.stop
+
+
+def _bucket(
+    bucket: int, batch: int, starts: Source, numbers: Source, payloads: Source
+) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """Yield the records of a bucket a batch at a time, with rows numbered from the bucket's first."""
+    start, end = _rows(starts, bucket, 2).tolist()
+    for first in range(start, end, batch):
+        count = min(batch, end - first)
+        yield _rows(numbers, first, count) - bucket * batch, _rows(payloads, first, count)
+
+
+@dataclass(frozen=True)
+class _ByCoordinates(ExternalOp):
+    """The last operands name rows by their coordinates in a grid, since a flat number may overflow."""
+
+    lengths: tuple[int, ...]  # of that grid
+
+    def numbers(self, coordinates: Sequence[Source], first: int, batch: int) -> np.ndarray:
+        """Return the flat numbers of a batch of rows, which are negative if a coordinate is."""
+        columns = [_rows(source, first, batch) for source in coordinates]
+        numbers, is_dropped = np.zeros(len(columns[0]), np.int64), np.zeros(len(columns[0]), bool)
+        for column, length in zip(columns, self.lengths):
+            numbers, is_dropped = numbers * length + column, is_dropped | (column < 0)
+        return np.where(is_dropped, -1, numbers)
+
+    def starts(self, table: Value, batch: int) -> Value:
+        """Return the array for `survey`: where each bucket starts, where the last ends, and a flag."""
+        return Value([-(-table.shape[0] // batch) + 2], _INT64)
+
+    def survey(self, batch: int, task: int, coordinates: Sequence[Source], sinks: Sequence[Sink]) -> None:
+        """Count the rows in each bucket, and note whether they are too nearly in order to need any."""
+        counts, visits = np.zeros(sinks[0].shape[0] - 2, np.int64), 0
+        firsts = range(0, coordinates[0].shape[0], batch)
+        for first in firsts:
+            numbers = self.numbers(coordinates, first, batch)
+            met = np.bincount(numbers[numbers >= 0] // batch, minlength=len(counts))
+            counts, visits = counts + met, visits + int(np.count_nonzero(met))
+        _put(sinks[0], 0, np.concatenate([[0], counts.cumsum(), [visits <= 2 * (len(counts) + len(firsts))]]))
+
+
+def _is_in_order(starts: Source) -> bool:
+    return bool(_rows(starts, starts.shape[0] - 1, 1)[0])
+
+
+@dataclass(frozen=True)
+class TakeRows(_ByCoordinates):
+    """``table[rows]``. The operands are the table and the coordinates."""
+
+    name = "take_rows"
+
+    def result_types(self, *operands: ShapedArray) -> list[ShapedArray]:
+        return [ShapedArray((*operands[1].shape, *operands[0].shape[1:]), operands[0].dtype)]
+
+    def cost(self, operands: Sequence[Value], results: Sequence[Value], memory: int) -> Traffic:
+        (table, *coordinates), (taken,) = operands, results
+        is_one_batch = taken.shape[0] <= _batch(table, memory)
+        scratch = 0 if is_one_batch else taken.nbytes + 24 * taken.shape[0]
+        reads = [value.nbytes * (1 if is_one_batch else 2) for value in coordinates]
+        return Traffic([min(table.nbytes, taken.nbytes), *reads], scratch, scratch)
+
+    def stages(self, operands: Sequence[Value], results: Sequence[Value], memory: int) -> list[Stage]:
+        (table, *coordinates), (taken,) = operands, results
+        batch, count = _batch(table, memory), taken.shape[0]
+        if count <= batch:
+            return [Stage(functools.partial(self._fetch, batch), 1, operands, results)]
+        starts, requests = self.starts(table, batch), [Value([count], _INT64), Value([count], _INT64)]
+        answers = [Value([count], _INT64), Value(taken.shape, taken.dtype)]
+        return [
+            Stage(functools.partial(self.survey, batch), 1, coordinates, [starts]),
+            Stage(functools.partial(self._ask, batch), 1, [starts, *coordinates], requests),
+            Stage(functools.partial(self._answer, batch), 1, [starts, table, *requests], answers),
+            Stage(
+                functools.partial(self._collect, batch),
+                -(-count // batch),
+                [starts, *answers, *operands],
+                results,
+            ),
+        ]
+
+    def _fetch(self, batch: int, task: int, sources: Sequence[Source], sinks: Sequence[Sink]) -> None:
+        distinct, inverse = np.unique(self.numbers(sources[1:], task * batch, batch), return_inverse=True)
+        found = np.empty((len(distinct), *sinks[0].shape[1:]), sinks[0].dtype)
+        sources[0].take(distinct, [0] * (found.ndim - 1), found)
+        _put(sinks[0], task * batch, np.take(found, inverse, 0))
+
+    def _ask(self, batch: int, task: int, sources: Sequence[Source], sinks: Sequence[Sink]) -> None:
+        starts, *coordinates = sources
+        if not _is_in_order(starts):
+            requests = _Buckets(_rows(starts, 0, starts.shape[0]), batch, *sinks)
+            for first in range(0, coordinates[0].shape[0], batch):
+                numbers = self.numbers(coordinates, first, batch)
+                requests.add(numbers, np.arange(first, first + len(numbers)))
+
+    def _answer(self, batch: int, task: int, sources: Sequence[Source], sinks: Sequence[Sink]) -> None:
+        starts, table, *requests = sources
+        if not _is_in_order(starts):
+            answers = _Buckets(np.arange(0, sinks[0].shape[0], batch), batch, *sinks)
+            for bucket in np.flatnonzero(np.diff(_rows(starts, 0, starts.shape[0] - 1))).tolist():
+                block = _rows(table, bucket * batch, batch, sinks[1].dtype)
+                for numbers, destinations in _bucket(bucket, batch, starts, *requests):
+                    answers.add(destinations, np.take(block, numbers, 0))
+
+    def _collect(self, batch: int, task: int, sources: Sequence[Source], sinks: Sequence[Sink]) -> None:
+        starts, destinations, answers, *operands = sources
+        if _is_in_order(starts):
+            return self._fetch(batch, task, operands, sinks)
+        found = _rows(answers, task * batch, batch)
+        block = np.empty_like(found)
+        block[_rows(destinations, task * batch, batch) - task * batch] = found
+        _put(sinks[0], task * batch, block)
+
+
+@dataclass(frozen=True)
+class PutRows(_ByCoordinates):
+    """A scatter of rows, in their order. The operands are the table, the updates and the coordinates.
+
+    Updates that are nearly in order are read where they lie. So are long ones, of which only the positions
+    are partitioned.
+    """
+
+    name = "put_rows"
+    scatter: str  # the name of its primitive
+
+    def result_types(self, *operands: ShapedArray) -> Sequence[ShapedArray]:
+        return operands[:1]
+
+    def cost(self, operands: Sequence[Value], results: Sequence[Value], memory: int) -> Traffic:
+        table, updates, *coordinates = operands
+        scratch = _payloads(updates).nbytes + 8 * updates.shape[0]
+        return Traffic(
+            [table.nbytes, updates.nbytes, *(2 * value.nbytes for value in coordinates)], scratch, scratch
+        )
+
+    def stages(self, operands: Sequence[Value], results: Sequence[Value], memory: int) -> list[Stage]:
+        table, updates, *coordinates = operands
+        batch = _batch(table, memory)
+        count = -(-table.shape[0] // batch)
+        surveyed = [self.starts(table, batch), Value([count, 2], _INT64)]
+        buckets = [Value(updates.shape[:1], _INT64), _payloads(updates)]
+        return [
+            Stage(functools.partial(self._survey, batch), 1, coordinates, surveyed),
+            Stage(functools.partial(self._partition, batch), 1, [surveyed[0], *operands[1:]], buckets),
+            Stage(functools.partial(self._apply, batch), count, [*surveyed, *buckets, *operands], results),
+        ]
+
+    def _survey(self, batch: int, task: int, coordinates: Sequence[Source], sinks: Sequence[Sink]) -> None:
+        """Count the updates of each bucket, and find the range that holds them."""
+        total, count = coordinates[0].shape[0], sinks[1].shape[0]
+        counts, firsts, ends = np.zeros(count, np.int64), np.full(count, total), np.zeros(count, np.int64)
+        for first in range(0, total, batch):
+            numbers = self.numbers(coordinates, first, batch)
+            kept = np.flatnonzero(numbers >= 0)
+            buckets = numbers[kept] // batch
+            counts += np.bincount(buckets, minlength=count)
+            np.minimum.at(firsts, buckets, first + kept)
+            np.maximum.at(ends, buckets, first + kept + 1)
+        is_in_order = np.maximum(ends - firsts, 0).sum() <= 2.5 * total
+        _put(sinks[0], 0, np.concatenate([[0], counts.cumsum(), [is_in_order]]))
+        _put(sinks[1], 0, np.stack([firsts, ends], 1))
+
+    def _partition(self, batch: int, task: int, sources: Sequence[Source], sinks: Sequence[Sink]) -> None:
+        starts, updates, *coordinates = sources
+        buckets = _Buckets(_rows(starts, 0, starts.shape[0]), batch, *sinks)
+        for first in () if _is_in_order(starts) else range(0, updates.shape[0], batch):
+            numbers = self.numbers(coordinates, first, batch)
+            kept = np.flatnonzero(numbers >= 0)
+            is_long = sinks[1].shape != updates.shape
+            buckets.add(
+                numbers[kept], first + kept if is_long else _rows(updates, first, batch, sinks[1].dtype)[kept]
+            )
+
+    def _apply(self, batch: int, task: int, sources: Sequence[Source], sinks: Sequence[Sink]) -> None:
+        block = _rows(sources[4], task * batch, batch, sinks[0].dtype)
+        if self.scatter in _UPDATES:
+            block = block.astype(accumulator_dtype(block.dtype), copy=False)
+        for numbers, values in self._updates(batch, task, sources, sinks[0].dtype):
+            _update(block, numbers, values, self.scatter)
+        _put(sinks[0], task * batch, block.astype(sinks[0].dtype, copy=False))
+
+    def _updates(
+        self, batch: int, bucket: int, sources: Sequence[Source], dtype: np.dtype
+    ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """Yield the updates of a bucket a batch at a time, with rows numbered from the bucket's first."""
+        starts, ranges, requests, payloads, _, updates, *coordinates = sources
+
+        def at(positions: np.ndarray) -> np.ndarray:
+            values = np.empty((len(positions), *updates.shape[1:]), dtype)
+            updates.take(positions, [0] * (values.ndim - 1), values)
+            return values
+
+        if not _is_in_order(starts):
+            for numbers, found in _bucket(bucket, batch, starts, requests, payloads):
+                yield numbers, found if payloads.shape == updates.shape else at(found)
+            return
+        start, end = _rows(ranges, bucket, 1)[0].tolist()
+        for first in range(start, end, batch):
+            numbers = self.numbers(coordinates, first, min(batch, end - first)) - bucket * batch
+            if len(kept := np.flatnonzero((numbers >= 0) & (numbers < batch))):
+                is_long = payloads.shape != updates.shape
+                yield (
+                    numbers[kept],
+                    at(first + kept) if is_long else _rows(updates, first, len(numbers), dtype)[kept],
+                )
+
+
+def _payloads(updates: Value) -> Value:
+    """Return the array that holds the updates by bucket, or their positions if they are long."""
+    is_long = updates.nbytes >= LONG_ROW * updates.shape[0]
+    return Value(updates.shape[:1], _INT64) if is_long else Value(updates.shape, updates.dtype)
+
+
+def _update(block: np.ndarray, numbers: np.ndarray, values: np.ndarray, scatter: str) -> None:
+    order = stable_order([numbers.astype(np.uint32)])
+    numbers = numbers[order]
+    firsts = np.flatnonzero(np.diff(numbers, prepend=-1))
+    if scatter not in _UPDATES:
+        block[numbers[firsts]] = values[order[np.append(firsts[1:], len(order)) - 1]]
+        return
+    apply = _UPDATES[scatter]
+    with np.errstate(all="ignore"):
+        combined = (np.add if apply is np.subtract else apply).reduceat(values[order], firsts, 0, block.dtype)
+        block[numbers[firsts]] = apply(block[numbers[firsts]], combined)
