@@ -70,6 +70,7 @@ class Node:
     id: int = 0  # its position in the graph, where operands come before their users
     outputs: list[Value] = field(default_factory=list)
     tiling: object = field(default=None, init=False)  # a memo of `tiling_of`
+    ends: tuple["LibraryCall", ...] = field(default=(), init=False)  # the calls of which it gives a result
 
     def __lt__(self, other: "Node") -> bool:
         return self.id < other.id
@@ -99,6 +100,31 @@ class Node:
         return self.primitive, tuple((name, _hashable(p)) for name, p in self.params.items())
 
 
+@dataclass(frozen=True, eq=False)
+class LibraryCall:
+    """A call of one of the `NOTED_CALLS`, which has been inlined like any other."""
+
+    name: str
+    body: ClosedJaxpr
+    inputs: Sequence[Value]
+    outputs: Sequence[Value]
+
+    def note(self, results: Iterable[Value]) -> None:
+        """Record the call on the nodes of some of its results."""
+        for node in {value.node for value in results if value.node}:
+            node.ends += (self,)
+
+    def note_copy(self, copies: Mapping[Value, Value]) -> None:
+        """Record the call again in a newer graph, which has ``copies`` of the values that are still used."""
+        inputs, outputs = ([copies.get(v, v) for v in side] for side in (self.inputs, self.outputs))
+        LibraryCall(self.name, self.body, inputs, outputs).note(
+            copies[v] for v in self.outputs if v in copies
+        )
+
+
+NOTED_CALLS: set[str] = set()  # the names of jitted functions that some rewrite replaces as a whole
+
+
 @dataclass(eq=False)
 class Graph:
     """Nodes in an order in which they can run. ``constants`` are inputs whose arrays are known."""
@@ -107,6 +133,12 @@ class Graph:
     nodes: list[Node]
     outputs: list[Value]
     constants: dict[Value, jax.Array | np.ndarray]
+
+    def calls(self) -> list[LibraryCall]:
+        """Return the noted calls that have a result and all their operands here, the outer ones last."""
+        found = dict.fromkeys(call for node in self.nodes for call in node.ends)
+        used = {value for node in (self.nodes if found else ()) for value in node.inputs}
+        return [call for call in found if used.issuperset(call.inputs)]
 
     def __repr__(self) -> str:
         names = {value: f"in{i}" for i, value in enumerate(self.inputs)}
@@ -210,6 +242,8 @@ class Builder:
             if eqn.primitive.name in compat.CALLS:
                 body = compat.call_body(eqn)
                 results = self.inline(body, operands, origin or (eqn if _is_library_code(body) else None))
+                if eqn.params.get("name") in NOTED_CALLS:
+                    LibraryCall(eqn.params["name"], body, operands, results).note(results)
             else:
                 node = Node(eqn.primitive, eqn.params, operands, origin or eqn, eqn)
                 results = self.add(node, [var.aval for var in eqn.outvars])
@@ -237,13 +271,19 @@ class Builder:
 
     def _substitute(self, node: Node, replacement: Replacement) -> list[Value]:
         operands = node.inputs if replacement.operands is None else replacement.operands
-        with jax.enable_x64(needs_x64([*operands, *node.outputs])):
+        return self.call(replacement.function, operands, node, node.outputs)
+
+    def call(
+        self, function: ArrayFunction, operands: Sequence[Value], node: Node, like: Sequence[Value]
+    ) -> list[Value]:
+        """Add the nodes of a function that takes the place of ``node``, and has results ``like`` these."""
+        with jax.enable_x64(needs_x64([*operands, *like])):
             types = [jax.ShapeDtypeStruct(value.shape, value.dtype) for value in operands]
-            jaxpr = compat.lowered(jax.jit(replacement.function).trace(*types))
+            jaxpr = compat.lowered(jax.jit(function).trace(*types))
         results = self.inline(jaxpr, operands, node.origin)
-        if repr(results) != repr(node.outputs):
+        if repr(results) != repr(list(like)):
             raise OutsizeError(
-                f"A rewrite of `{node.name}` at {node.source} gives {results} in place of {node.outputs}. "
+                f"A rewrite of `{node.name}` at {node.source} gives {results} in place of {like}. "
                 "It must keep the shape and dtype of every result."
             )
         return results
@@ -276,6 +316,8 @@ def rebuild(
         results = visit(builder, old, [copies.get(value, value) for value in old.inputs])
         for value, copy in zip(old.outputs, results, strict=True):
             copies.setdefault(value, copy)
+    for call in graph.calls():
+        call.note_copy(copies)
     return builder.finish(inputs, [copies.get(value, value) for value in graph.outputs])
 
 

@@ -24,10 +24,15 @@ def exact_top_k(node: Node, context: RewriteContext) -> Proposal:
     return select
 
 
+def is_too_many(k: int, context: RewriteContext) -> bool:
+    """Return True if tiles cannot merge their ``k`` largest elements in memory."""
+    return context.is_large(128 * k)
+
+
 @rewrite("top_k")
 def top_k_by_sorting(node: Node, context: RewriteContext) -> Proposal:
     k, axis = node.params["k"], node.params["axis"]
-    if not context.is_large(128 * k):
+    if not is_too_many(k, context):
         return None
 
     def by_sorting(x: Array) -> list[Array]:
