@@ -81,12 +81,17 @@ def _is_better(trial: Plan, best: Plan) -> bool:
 
 
 def _seconds(made: Plan) -> float:
-    """Return the estimated time, with the body of a loop counted once."""
-    steps = list(made.all_steps())
-    external = [step for step in steps if isinstance(step, ExternalStep)]
-    return sum(step.tiles.seconds for step in steps if isinstance(step, Pass)) + sum(
-        made.machine.seconds(read=step.bytes_read, written=step.bytes_written) for step in external
-    )
+    """Return the estimated time, with one turn of a while loop, and every branch."""
+    seconds = 0.0
+    for step in made.steps:
+        if isinstance(step, Pass):
+            seconds += step.tiles.seconds
+        elif isinstance(step, ExternalStep):
+            seconds += made.machine.seconds(read=step.bytes_read, written=step.bytes_written)
+        elif step.subplans:  # the host spends a few calls on each turn
+            turn = sum(map(_seconds, step.subplans)) + 4 * made.machine.rates.dispatch
+            seconds += step.nodes[0].params.get("length", 1) * turn
+    return seconds
 
 
 def _is_tight(made: Plan) -> bool:

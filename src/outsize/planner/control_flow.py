@@ -7,14 +7,13 @@ from typing import Any
 from outsize.errors import UnsupportedError, format_bytes
 from outsize.ir.control_flow import loop_signature
 from outsize.ir.graph import Graph, Node, Value, flatten, needed, rebuild
+from outsize.planner.keeping import offer_inputs
 from outsize.planner.locations import IN_MEMORY, ON_DISK, Location, Medium, share_memory
 from outsize.planner.materialize import find_materialized
+from outsize.planner.patching import patch_in_place
 from outsize.planner.plan import Branch, HostLoop, LoopBody, Plan, Step
-from outsize.planner.problem import Problem, TooLarge, expected_location
+from outsize.planner.problem import Problem, TooLarge
 from outsize.planner.rounding import deciding_floats
-from outsize.rewrites.long_axes import narrow_indices
-from outsize.rewrites.windows import as_dynamic_update
-from outsize.tiling.indexing import SCATTERS
 
 Planner = Callable[[Graph, Problem], Plan]
 _COUNTED = "bytes_read", "bytes_written", "kernel_calls"
@@ -72,18 +71,15 @@ def _loop(node: Node, operands: Sequence[Location], outer: Problem, planner: Pla
     carries, graph = _homes(node.outputs[: loop.carried], room), flatten(loop.body)
     state = graph.inputs[loop.constants : loop.constants + loop.carried]
     unchanged = [new is old for new, old in zip(graph.outputs, state)]
-    graph, patched = _patch_in_place(graph, state, carries)
-    roomy = replace(outer.machine, budget=outer.machine.working)
-    results = [
-        expected_location(graph.outputs[i], {}, roomy) if i in patched else at for i, at in enumerate(carries)
-    ]
-    results += [ON_DISK._replace(medium=Medium.GIVEN)] * (len(node.outputs) - loop.carried)
-    results += [IN_MEMORY] * (len(graph.outputs) - len(results))
+    stored = {i: old for i, old in enumerate(state) if carries[i].is_file and not unchanged[i]}
+    graph, patched = patch_in_place(graph, stored, outer.machine)
+    patches = graph.outputs[len(node.outputs) :]
+    results = carries + [ON_DISK._replace(medium=Medium.GIVEN)] * (len(node.outputs) - loop.carried)
+    results += _homes(patches, budget // 8)
 
     problem = _inner(outer, [*constants, *carries, *map(_one_row, scanned)], results, budget)
-    body = _with_hoisting(
-        graph, problem, [True] * len(constants) + unchanged + [False] * len(scanned), room, planner
-    )
+    is_fixed = [True] * len(constants) + unchanged + [False] * len(scanned)
+    body = _with_hoisting(graph, problem, is_fixed, room, planner)
     condition = None
     if loop.condition:
         problem = _inner(outer, [*tested, *carries], [IN_MEMORY], budget)
@@ -96,22 +92,24 @@ def _loop(node: Node, operands: Sequence[Location], outer: Problem, planner: Pla
     figures: dict[str, Any] = {
         name: sum(times * getattr(plan, name) for plan, times in runs) for name in _COUNTED
     }
-    for i in patched:  # the carry is copied once, and each new part is copied into it
-        whole, part = node.outputs[i].nbytes, graph.outputs[i].nbytes
-        figures["bytes_read"] += (
-            whole * loop.split(operands)[2][i].is_file + iterations * part * results[i].is_file
-        )
-        figures["bytes_written"] += whole + iterations * part
+    for i in dict(patched):  # the carry is copied once
+        figures["bytes_read"] += node.outputs[i].nbytes * loop.split(operands)[2][i].is_file
+        figures["bytes_written"] += node.outputs[i].nbytes
+    for (_, name), part, home in zip(patched, patches[::2], results[len(node.outputs) :: 2]):
+        figures["bytes_read"] += iterations * part.nbytes * (home.is_file + name.startswith("scatter-"))
+        figures["bytes_written"] += iterations * part.nbytes
     waiting = list(zip(node.outputs, carries))
     for prelude in filter(None, (part.hoisted for part in parts)):
         waiting += [(value, prelude.locations[value]) for value in prelude.graph.outputs]
     held = {medium: sum(value.nbytes for value, at in waiting if at.medium is medium) for medium in Medium}
-    return HostLoop(
+    step = HostLoop(
         nodes=[node], inputs=node.inputs, outputs=node.outputs, body=body, condition=condition,
         patched=patched, memory=held[Medium.MEMORY] + max(plan.peak_memory for plan, _ in runs),
         scratch_bytes=held[Medium.DISK] + max(plan.scratch_bytes for plan, _ in runs),
         **figures,
     )  # fmt: skip
+    hoisted = range(len(is_fixed), len(body.plan.graph.inputs))
+    return offer_inputs(step, [*(i for i, fixed in enumerate(is_fixed) if fixed), *hoisted], outer)
 
 
 def _with_hoisting(
@@ -146,21 +144,3 @@ def _one_row(location: Location) -> Location:
     """Return the location of one index along an array's first axis."""
     order = location.order and tuple(axis - 1 for axis in location.order if axis)
     return location._replace(order=order or None, chunks=(location.chunks and location.chunks[1:]) or None)
-
-
-def _patch_in_place(body: Graph, state: list[Value], homes: list[Location]) -> tuple[Graph, list[int]]:
-    """Have a body give just the new part of each large carry that it updates, and that part's start."""
-    body = rebuild(body, replace=lambda node: None if _may_wrap(node) else as_dynamic_update(node))
-    outputs, patched = list(body.outputs), []
-    for i, (old, home) in enumerate(zip(state, homes)):
-        node = outputs[i].node
-        is_update = node and node.name == "dynamic_update_slice" and node.inputs[0] is old
-        if node and is_update and home.medium is Medium.DISK and not narrow_indices(node):
-            outputs[i] = node.inputs[1]
-            outputs += node.inputs[2:]
-            patched.append(i)
-    return Graph(body.inputs, needed(body.nodes, outputs), outputs, body.constants), patched
-
-
-def _may_wrap(node: Node) -> bool:
-    return node.name in SCATTERS and bool(narrow_indices(node))

@@ -165,9 +165,10 @@ class HostLoop(Step):
 
     body: LoopBody
     condition: LoopBody | None  # None for a scan
-    # For a carry that is updated in place, the body gives the new part instead, and appends that part's
-    # start.
-    patched: list[int]
+    patched: list[tuple[int, str]]  # the carry and the primitive of each update in place; see `patching`
+    consumed: list[int] = field(default_factory=list)  # the carries whose first arrays may be changed too
+    fixed: list[int] = field(default_factory=list)  # the inputs of the body's plan that may be kept in memory
+    kept: dict[int, int] = field(default_factory=dict)  # the bytes that are kept of each of those
 
     @property
     def is_trivial(self) -> bool:
@@ -175,7 +176,8 @@ class HostLoop(Step):
 
     @property
     def how(self) -> str:
-        return "while loop, one turn" if self.condition else f"loop of {self.nodes[0].params['length']} turns"
+        how = "while loop, one turn" if self.condition else f"loop of {self.nodes[0].params['length']} turns"
+        return f"{how}, keeping {format_bytes(sum(self.kept.values()))}" if self.kept else how
 
     @property
     def caveat(self) -> str:

@@ -3,6 +3,7 @@
 import functools
 import math
 import traceback
+import weakref
 from collections.abc import Mapping, Sequence
 from typing import cast
 
@@ -10,18 +11,21 @@ import jax
 
 from outsize.errors import UnsupportedError
 from outsize.external.base import View
-from outsize.external.views import RowOf
+from outsize.external.views import RowOf, Sliced
 from outsize.ir.control_flow import loop_signature
 from outsize.ir.graph import Value
 from outsize.planner.locations import Medium
 from outsize.planner.plan import Branch, ExternalStep, HostLoop, LoopBody, Pass, Plan, Step, ViewStep
-from outsize.runtime import arrays
+from outsize.runtime import carries
 from outsize.runtime.arrays import ScratchFiles, Stored, as_source, as_stored, readable, scalar
 from outsize.runtime.backend import Backend, Hooks
 from outsize.runtime.monitors import Monitor
 from outsize.runtime.state import Checkpointer, Frame, LoopState, StageState, TileState
 from outsize.storage import MemorySink, Scratch, ScratchArray, Sink, Source, views
 from outsize.storage.blocks import host_dtype
+from outsize.storage.raw import RawSink
+
+_TURNS_BEFORE_KEEPING = 2  # of a while loop, which may end before keeping has paid
 
 
 class Executor:
@@ -38,7 +42,8 @@ class Executor:
         self.plan, self.backend, self.checkpointer, self.monitors = plan, backend, checkpointer, monitors
         self._scratch = ScratchFiles(scratch)
         self._frames: list[Frame] = []
-        self._can_save = True
+        # The identities of the arrays that each view shows.
+        self._shown: weakref.WeakKeyDictionary[Source, set[int]] = weakref.WeakKeyDictionary()
 
     def __call__(self, inputs: Sequence[Stored], sinks: Mapping[int, Sink]) -> list[Stored | None]:
         """Return the results, with None for those that went to ``sinks``, which are by position."""
@@ -103,8 +108,7 @@ class Executor:
         return [cast(Stored, given[value]) if value in given else values[value] for value in graph.outputs]
 
     def _save_point(self) -> None:
-        if self._can_save:
-            self.checkpointer.save_point(self._frames)
+        self.checkpointer.save_point(self._frames)
 
     def _step(self, frame: Frame, step: Step, given: Mapping[Value, Sink]) -> Sequence[Stored]:
         for monitor in self.monitors:
@@ -209,7 +213,11 @@ class Executor:
     def _view(self, view: View, operands: Sequence[Stored], value: Value) -> Source:
         source = view.open([as_source(operand) for operand in operands], value.dtype)
         self.checkpointer.note_view(source, view, operands, value)
+        self._shown[source] = set().union(*map(self._arrays_of, operands))
         return source
+
+    def _arrays_of(self, array: Stored) -> set[int]:
+        return self._shown.get(array, {id(array)}) if isinstance(array, Source) else set()
 
     def _loop(self, frame: Frame, step: HostLoop, operands: list[Stored]) -> list[Stored]:
         (node,) = step.nodes
@@ -220,42 +228,54 @@ class Executor:
         length = node.params.get("length", math.inf)
         self._advance(step, state.iteration / max(length, 1))
 
-        def call(name: str, body: LoopBody, inputs: list[Stored], sinks: Mapping[int, Sink]) -> list[Stored]:
+        def inputs_of(name: str, body: LoopBody, inputs: list[Stored]) -> list[Stored]:
             if name not in state.hoisted:
                 state.hoisted[name] = self._run(body.hoisted, inputs, {}) if body.hoisted else []
-            return self._run(body.plan, inputs + state.hoisted[name], sinks)
+            return inputs + state.hoisted[name]
 
-        # A carry that is changed in place would no longer be what a checkpoint says it is.
-        could_save, self._can_save = self._can_save, self._can_save and not step.patched
-        owned: dict[int, Sink] = {}
+        owned, kept = set(step.consumed), dict[int, Stored]()
         while state.iteration < length:
             if step.condition and not state.is_tested:
-                if not scalar(call("condition", step.condition, tested + state.carry, {})[0]):
+                inputs = inputs_of("condition", step.condition, tested + state.carry)
+                if not scalar(self._run(step.condition.plan, inputs, {})[0]):
                     break
                 state.is_tested = True
             i = length - 1 - state.iteration if node.params.get("reverse") else state.iteration
             rows = [self._view(RowOf(i), [x], value) for x, value in zip(scanned, loop.split(step.inputs)[3])]
             sinks = {j: views.RowSink(stack, i) for j, stack in stacks.items()}
-            results = call("body", step.body, [*constants, *state.carry, *rows], sinks)
-            self._patch(step, state.carry, results, owned)
+            inputs = inputs_of("body", step.body, [*constants, *state.carry, *rows])
+            if not (kept or (step.condition and state.iteration < _TURNS_BEFORE_KEEPING)):
+                kept = {j: self._kept(step, j, inputs[j]) for j in step.kept}
+            results = self._run(step.body.plan, [kept.get(j, x) for j, x in enumerate(inputs)], sinks)
+            originals = {id(array): inputs[j] for j, array in kept.items()}
+            results = [originals.get(id(result), result) for result in results]
+            self._patch(step, results, owned)
             state.carry, state.iteration, state.is_tested = (
                 results[: loop.carried],
                 state.iteration + 1,
                 False,
             )
-        self._can_save = could_save
+            del inputs, results
         return [*state.carry, *map(readable, stacks.values())]
 
-    def _patch(
-        self, step: HostLoop, old: list[Stored], results: list[Stored], owned: dict[int, Sink]
-    ) -> None:
-        """Write the new parts among a body's results into their carries. Nothing shares the ``owned``."""
-        starts, held = iter(results[len(step.outputs) :]), {id(result) for result in results}
-        for j in step.patched:
-            value, part = step.outputs[j], results[j]
-            if id(owned.get(j)) != id(old[j]) or id(old[j]) in held:
-                owned[j] = self.checkpointer.create(value)
-                self.backend.copy(old[j], owned[j])
-            corner = [min(max(scalar(next(starts)), 0), n - m) for n, m in zip(value.shape, part.shape)]
-            arrays.copy(part, owned[j], self.plan.machine.buffer, corner)
-            results[j] = readable(owned[j])
+    def _kept(self, step: HostLoop, position: int, array: Stored) -> Stored:
+        """Return an input of a loop's body with its first rows in memory, if passes run in this process."""
+        value = step.body.plan.graph.inputs[position]
+        if not isinstance(array, Source) or self.backend.medium(value, Medium.MEMORY) is not Medium.MEMORY:
+            return array
+        source = carries.with_rows_kept(array, value, step.kept[position] * value.shape[0] // value.nbytes)
+        self.checkpointer.note_view(source, Sliced(0, value.shape[0]), [array], value)
+        return source
+
+    def _patch(self, step: HostLoop, results: list[Stored], owned: set[int]) -> None:
+        """Put the patches among a body's results into its carries. The loop has the ``owned`` to itself."""
+        for j in dict(step.patched):
+            old, others = results[j], results[:j] + results[j + 1 :]
+            is_shared = any(id(old) in self._arrays_of(other) for other in others)
+            if j not in owned or is_shared or not self.checkpointer.may_change(old):
+                self.backend.copy(old, copy := self.checkpointer.create(step.outputs[j]))
+                results[j] = readable(copy)
+                owned.add(j)
+        patches = iter(results[len(step.outputs) :])
+        for (j, primitive), parts, corners in zip(step.patched, patches, patches):
+            carries.patch(cast(RawSink, results[j]), primitive, parts, corners, self.plan.machine.buffer)

@@ -15,7 +15,7 @@ from outsize.planner.cost import LoopIndices
 from outsize.planner.plan import Plan
 from outsize.runtime.arrays import ScratchFiles, Stored
 from outsize.runtime.grid import Point
-from outsize.storage import Sink, Source
+from outsize.storage import ScratchArray, Sink, Source
 from outsize.tiling.rules import State
 
 
@@ -101,6 +101,10 @@ class Checkpointer(contextlib.ExitStack):
     def create(self, value: Value) -> Sink:
         """Return a new file for an intermediate."""
         return self.scratch.create(value)
+
+    def may_change(self, array: Stored) -> bool:
+        """Return True if an intermediate is a file whose present contents no saved state relies on."""
+        return isinstance(array, ScratchArray)
 
     def restore(self, frame: Frame) -> None:
         """Move a new frame on to where a saved run left it."""

@@ -100,7 +100,7 @@ def drop_pages(low: int, high: int) -> None:
     _advise(low, high, mmap.MADV_DONTNEED)
 
 
-def _is_cached(descriptor: int, offset: int, length: int) -> bool:
+def is_cached(descriptor: int, offset: int, length: int) -> bool:
     """Whether a range seems to be in the page cache, judging by three of its pages."""
     if sys.platform != "linux" or length < _WORTH_PROBING:
         return False
@@ -120,7 +120,7 @@ def _is_cached(descriptor: int, offset: int, length: int) -> bool:
 
 def read_ahead(descriptor: int, offset: int, length: int) -> None:
     """Start to bring a range into the page cache, without waiting for it."""
-    if sys.platform != "linux" or _is_cached(descriptor, offset, length):
+    if sys.platform != "linux" or is_cached(descriptor, offset, length):
         return
     if _suits_huge_pages(length):
         # Single pages, since the rest of a larger map would count as this process's memory.

@@ -127,9 +127,9 @@ class RawSource(Source):
         row = Extent(first.offset, first.size[1:], first.strides[1:], first.dtype)
         with self.file.opened() as descriptor:
             if row.segments(math.inf)[1] <= 2 * transfer.LONG_RUN:
-                return transfer.read_rows(
-                    descriptor, row, first.strides[0], rows, out.transpose(order), self.name
-                )
+                pitch, out = first.strides[0], out.transpose(order)
+                done = transfer.map_rows(descriptor, row, pitch, rows, out)
+                return transfer.read_rows(descriptor, row, pitch, rows[done:], out[done:], self.name)
         super().take(rows, start, out)
 
     def prefetch(self, start: Index, size: Index) -> None:

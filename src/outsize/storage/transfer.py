@@ -8,6 +8,7 @@ Axes are given from the slowest-varying in the file to the fastest.
 import contextlib
 import fcntl
 import math
+import mmap
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -15,12 +16,15 @@ from dataclasses import dataclass
 import numpy as np
 
 from outsize import meter
-from outsize.storage import system
+from outsize.storage import pages, system
 from outsize.storage.boxes import WINDOW, Slices, as_bytes, c_strides, dot, narrow, tiles
 from outsize.storage.files import read_into, write_from
 
 GAP = 16 * 1024  # copying this many unwanted bytes costs about as much as a system call
 LONG_RUN = 32 * 1024
+_SHORT_ROW = 64  # bytes that are never worth a system call of their own
+_MOST_MAPPED = 6  # bytes of pages for each byte of the rows in them
+_FEWEST_MAPPED = 32  # rows that pay for a map
 _MAX_SEGMENTS = 2048  # of one window, which bounds the lists of their offsets
 
 
@@ -154,10 +158,12 @@ def read_rows(descriptor: int, row: Extent, pitch: int, rows: np.ndarray, out: n
     unit = math.gcd(pitch, span)
     every_start = np.ndarray((WINDOW // unit + 1, *row.size), row.dtype, buffer, strides=(unit, *row.strides))
     memory, done = buffer.data, 0
+    # Minibatches come back for the rows in the gaps, so reading through those would repeat the whole file.
+    gap = GAP if span < _SHORT_ROW else min(4 * span, GAP)
     while done < len(rows):
         offsets = rows[done : done + 2 * _MAX_SEGMENTS].astype(np.int64) * pitch + row.offset
         steps = np.diff(offsets)
-        apart = steps - span > GAP
+        apart = steps - span > gap
         places = np.concatenate([[0], np.cumsum(np.where(apart, span, steps))])
         count = int(np.searchsorted(places, WINDOW, side="right"))
         firsts = np.concatenate([[0], np.flatnonzero(apart[: count - 1]) + 1])
@@ -166,3 +172,33 @@ def read_rows(descriptor: int, row: Extent, pitch: int, rows: np.ndarray, out: n
             read_into(descriptor, memory[low:high], offset)
         narrow(every_start[places[:count] // unit], out[done : done + count], name)
         done += count
+
+
+def map_rows(descriptor: int, row: Extent, pitch: int, rows: np.ndarray, out: np.ndarray) -> int:
+    """Like `read_rows`, with no system call for each row. Return how many of the first rows it has read.
+
+    Only cached pages are mapped, since a fault would read far around its page, and could not report an error.
+    """
+    outer, span = row.segments()
+    is_plain = not outer and span == pitch and out.dtype == row.dtype and out.flags.c_contiguous
+    if not is_plain or span + mmap.PAGESIZE > _MOST_MAPPED * span or system.WriterBar.is_scarce():
+        return 0
+    bar, done = system.WriterBar(descriptor), 0
+    try:
+        while done < len(rows) and not bar.is_too_late:
+            # The pages that are mapped at a time take as much memory as the result.
+            part = rows[done : np.searchsorted(rows, int(rows[done]) + len(rows))].astype(np.int64)
+            offset, length = row.offset + int(part[0]) * span, int(part[-1] - part[0] + 1) * span
+            is_worthwhile = len(part) >= _FEWEST_MAPPED and pages.is_cached(descriptor, offset, length)
+            if not is_worthwhile or (memory := pages.map_bytes(descriptor, offset, length)) is None:
+                break
+            table = memory.view(row.dtype).reshape(-1, *row.size)
+            np.take(table, part - part[0], 0, out[done : done + len(part)], "clip")
+            firsts, lasts = ((row.offset + part * span + at) // mmap.PAGESIZE for at in (0, span - 1))
+            touched = (lasts - firsts + 1).sum() - (firsts[1:] == lasts[:-1]).sum()
+            meter.count(bytes_read=int(touched) * mmap.PAGESIZE)
+            done += len(part)
+            del memory, table
+    finally:
+        bar.lift()
+    return done

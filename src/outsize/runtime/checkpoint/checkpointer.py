@@ -103,6 +103,9 @@ class FolderCheckpointer(Checkpointer):
     def create(self, value: Value) -> Sink:
         return self._directory.create(value.shape, host_dtype(value.dtype))
 
+    def may_change(self, array: Stored) -> bool:
+        return self._directory.holds(array) and not self._directory.has_recorded(array)
+
     def note_view(self, source: Source, view: View, operands: Sequence[Stored], value: Value) -> None:
         self._serializer.note_view(source, view, operands, value.dtype)
 

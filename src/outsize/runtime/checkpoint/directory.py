@@ -154,6 +154,9 @@ class CheckpointDirectory:
     def holds(self, array: object) -> bool:
         return isinstance(array, DurableArray) and self._alive.get(array.file.path.name) is array
 
+    def has_recorded(self, array: object) -> bool:
+        return isinstance(array, DurableArray) and array.file.path.name in self._recorded
+
     def commit(self, record: Record, files: Iterable[DurableArray]) -> None:
         """Make ``record``, which needs ``files``, what the next run continues from."""
         by_name = {array.file.path.name: array for array in files}

@@ -7,6 +7,7 @@ from dataclasses import replace
 from outsize.external.base import Stage
 from outsize.ir.graph import Node, bodies, flatten
 from outsize.machine import MIB
+from outsize.planner.keeping import keep_nothing
 from outsize.planner.plan import Branch, ExternalStep, HostLoop, LoopBody, Pass, Plan, Step
 
 _TASKS_PER_THREAD = 8  # so that threads end together, and a lost task is a small loss
@@ -66,6 +67,7 @@ def with_places(plan: Plan, threads: int, small: int) -> Plan:
 
     def placed(step: Step) -> Step:
         if isinstance(step, HostLoop):
+            step = keep_nothing(step)
             return replace(step, body=within(step.body), condition=step.condition and within(step.condition))
         if isinstance(step, Branch):
             return replace(step, branches=[with_places(branch, threads, small) for branch in step.branches])
