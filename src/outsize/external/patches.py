@@ -12,11 +12,14 @@ from jax.core import ShapedArray
 from outsize.external.base import View, is_view
 from outsize.ir.graph import DType, Node, Replacement
 from outsize.rewrites.registry import Declined, Proposal, RewriteContext, rewrite
-from outsize.rewrites.windows import masked_updates, stays_in_tiles
+from outsize.rewrites.windows import known_corner, masked_updates, stays_in_tiles
 from outsize.storage import Layout, Loan, Source
 from outsize.storage.base import Index
 from outsize.storage.blocks import host_dtype, read_block
 from outsize.storage.boxes import slices
+from outsize.tiling.edges import is_thin
+
+_MOST_EDGES = 8  # that are masked in a row
 
 
 class _Overlay(Source):
@@ -82,7 +85,7 @@ class Patched(View):
 
 @rewrite("dynamic_update_slice")
 def overlay(node: Node, context: RewriteContext) -> Proposal:
-    (array, part, *_), machine = node.inputs, context.machine
+    (array, part, *starts), machine = node.inputs, context.machine
     if not (context.is_large(array.nbytes) and 0 < part.size < array.size) or stays_in_tiles(
         array, part, context
     ):
@@ -90,8 +93,11 @@ def overlay(node: Node, context: RewriteContext) -> Proposal:
     earlier = masked_updates(array)
     if part.nbytes > machine.small and not earlier:
         return Declined("the new part would have to be written to disk")
+    is_stored = array.node is None or is_view(array.node)
+    is_edge = all(is_thin(min(m, n - m), n) for m, n in zip(part.shape, array.shape))
+    if is_edge and not is_stored and earlier < _MOST_EDGES and known_corner(array, part, starts, context):
+        return Declined("an edge, or all but the edges, is cheap to mask, and stencils fuse through it")
     # A masked update touches every element, and may double the boxes in which earlier ones are needed.
     masking = machine.seconds(operations=3 * array.size * (earlier + 1) * 2**earlier)
-    is_stored = array.node is None or is_view(array.node)
     copied = array.nbytes * (not is_stored) + part.nbytes * (part.nbytes > machine.small)
     return Replacement(Patched(), saving=masking - machine.seconds(read=copied, written=copied))

@@ -6,17 +6,20 @@ t)`` of ``x``. Those mostly overlap, so they are read as one box.
 
 import heapq
 import math
-from collections.abc import Callable, Collection, Container, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Container, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from outsize import meter
 from outsize.ir.graph import Node, Value
 from outsize.planner.locations import Location
+from outsize.tiling.edges import THIN, Guard, moving_box
+from outsize.tiling.periodic import is_local, pieces, unwrappable_axes
 from outsize.tiling.rules import Domain, Kind, Tiling, tiling_of
 from outsize.tiling.spans import Box, Span, UnrelatedLoops, loops_of, whole
 
 _SHORT_ROW = 4096  # reading part of a row this short saves nothing
+_MOST_GUARDS = 4
 
 
 class TileOp(NamedTuple):
@@ -27,6 +30,7 @@ class TileOp(NamedTuple):
     domain: Domain
     inputs: tuple[Value, ...]
     boxes: list[Box]
+    sources: list[Box]  # where it finds each: in the same box, or a thin one in a box that moves
 
     @property
     def is_reduced(self) -> bool:
@@ -69,6 +73,8 @@ class KernelBody:
 
     ops: list[TileOp]
     reads: list[Access]
+    # The boxes that are joined from pieces, each with the axes along which it wraps.
+    joins: dict[Value, list[tuple[Box, list[int]]]] = field(default_factory=dict)
 
     def spans(self) -> Iterator[Span]:
         for op in self.ops:
@@ -90,6 +96,41 @@ class KernelBody:
         return list(dict.fromkeys(scalar for span in self.spans() for scalar, _ in span.terms))
 
 
+class _Request(NamedTuple):
+    """An op's need of one operand."""
+
+    op: TileOp
+    operand: int
+    guards: Sequence[Guard]
+
+    @property
+    def box(self) -> Box:
+        return self.op.sources[self.operand]
+
+
+def _guards(op: TileOp, operand: int, inherited: Sequence[Guard]) -> Sequence[Guard]:
+    places = op.tiling.places.get(operand)
+    if not places:
+        return inherited
+    return [
+        *(Guard(op.domain[f], place) for f, place in places.items() if not op.domain[f].is_fixed),
+        *inherited,
+    ]
+
+
+def _shared_guards(requests: Sequence[_Request]) -> list[Guard]:
+    """Return the guards under which all the requests are made."""
+    shared = list(requests[0].guards) if requests else []
+    for request in requests[1:]:
+        shared = [
+            Guard(a.span.hull(b.span), a.place)
+            for a in shared
+            for b in request.guards
+            if a.place == b.place and a.span.moves_with(b.span)
+        ][:_MOST_GUARDS]
+    return shared
+
+
 @dataclass(frozen=True)
 class BoundsInference:
     """Works back through the nodes that are recomputed, and stops at stored values."""
@@ -99,31 +140,72 @@ class BoundsInference:
     small: int
 
     def infer(self, targets: Mapping[Node, Domain], members: Collection[Node] = ()) -> KernelBody:
-        """Return the body that computes each target over its domain, and ``members`` where it needs them."""
-        domains: dict[Node, list[Domain]] = {node: [domain] for node, domain in targets.items()}
-        waiting = [(-node.id, node) for node in domains]
+        """Return the body that computes each target over its domain, and ``members`` where it needs them.
+
+        With no members it is not yet known which reads a pass will compute, so those that wrap are not cut.
+        """
+        waiting = [(-node.id, node) for node in targets]
         heapq.heapify(waiting)
-        reads: dict[Value, list[Box]] = {}
-        ops = []
+        met, body = set(targets), KernelBody([], [])
+        requests: dict[Value, list[_Request]] = {}
         while waiting:
             node = heapq.heappop(waiting)[1]
-            tiling = tiling_of(node)
-            for domain in self._merged(domains[node]):
-                op = TileOp(node, tiling, domain, tuple(node.inputs), tiling.boxes(node, domain))
-                ops.append(op)
-                for value, box in zip(op.inputs, op.boxes):
-                    maker = value.node
+            tiling, domains, asked = tiling_of(node), [targets[node]] if node in targets else [], []
+            for value in node.outputs:
+                asked += (own := self._settled(value, requests.pop(value, [])))
+                boxes = [r.box for r in own if not self._has_given(node, targets.get(node), value, r.box)]
+                domains += [tiling.domain_for(value, box) for box in self._cut(value, boxes, body, False)]
+            # Some nodes must not be given the wrong elements: a loop might never end.
+            guards = _shared_guards(asked) if node not in targets and is_local(node) else []
+            for domain in self._merged(domains):
+                boxes = tiling.boxes(node, domain)
+                body.ops.append(op := TileOp(node, tiling, domain, tuple(node.inputs), boxes, list(boxes)))
+                for i, value in enumerate(op.inputs):
                     if value.literal is not None:
                         continue
-                    if maker is None or (maker in self.materialized and maker not in members):
-                        reads.setdefault(value, []).append(self._worth_reading(value, box))
-                    elif not self._has_given(maker, targets.get(maker), value, box):
-                        if maker not in domains:
-                            heapq.heappush(waiting, (-maker.id, maker))
-                        domains.setdefault(maker, []).append(tiling_of(maker).domain_for(value, box))
-        accesses = [Access(value, box) for value, boxes in reads.items() for box in self._merged(boxes)]
-        meter.count(effort=len(ops) // 2)
-        return KernelBody(ops[::-1], accesses)
+                    requests.setdefault(value, []).append(_Request(op, i, _guards(op, i, guards)))
+                    maker = value.node
+                    is_read = maker in self.materialized and maker not in members
+                    if maker and not is_read and maker not in met:
+                        met.add(maker)
+                        heapq.heappush(waiting, (-maker.id, maker))
+        for value, asked in requests.items():
+            boxes = [request.box for request in self._settled(value, asked)]
+            boxes = self._cut(value, boxes, body, True) if members else boxes
+            body.reads += [
+                Access(value, b) for b in self._merged([self._worth_reading(value, b) for b in boxes])
+            ]
+        meter.count(effort=len(body.ops) // 2)
+        body.ops.reverse()
+        return body
+
+    def _settled(self, value: Value, requests: list[_Request]) -> list[_Request]:
+        """Let the guarded requests for a value use the moving boxes that others ask for, where they can."""
+        if not any(request.guards for request in requests):
+            return requests
+        others = self._merged([request.box for request in requests if not request.guards])
+        for op, operand, guards in requests:
+            for other in others if guards else ():
+                box = moving_box(op.boxes[operand], guards, other, value.shape)
+                if box and self._is_near(box, other):
+                    op.sources[operand] = box
+                    break
+        return requests
+
+    def _is_near(self, box: Box, other: Box) -> bool:
+        return all(a.moves_with(b) and a.hull(b).extra <= b.extra + 4 * THIN for a, b in zip(box, other))
+
+    def _cut(self, value: Value, boxes: list[Box], body: KernelBody, is_read: bool) -> list[Box]:
+        """Cut into pieces the boxes that wrap, unless the node that computes the value can give them."""
+        if not any(span.wrap for box in boxes for span in box):
+            return boxes
+        cut = []
+        for box in self._merged(boxes):
+            axes = [a for a, span in enumerate(box) if span.wrap] if is_read else unwrappable_axes(value, box)
+            if axes:
+                body.joins.setdefault(value, []).append((box, axes))
+            cut += pieces(value, box, axes)
+        return cut
 
     def _has_given(self, node: Node, domain: Domain | None, value: Value, box: Box) -> bool:
         """Whether ``box`` comes from a target that, being combined across tiles, has one domain only."""
@@ -139,7 +221,7 @@ class BoundsInference:
         spans, row = [span.clipped(n) for span, n in zip(box, value.shape)], value.dtype.itemsize
         for axis in reversed(self.locate(value).order or range(value.ndim)):
             row *= value.shape[axis]
-            if not spans[axis].is_fixed or row > min(_SHORT_ROW, self.small // 8):
+            if not spans[axis].is_fixed or spans[axis].wrap or row > min(_SHORT_ROW, self.small // 8):
                 break
             spans[axis] = whole(value.shape[axis])
         return tuple(spans)
@@ -149,7 +231,7 @@ class BoundsInference:
         merged: list[Box] = []
         for box in dict.fromkeys(boxes):
             for other in [*merged]:
-                if all(a.motion == b.motion for a, b in zip(box, other)):
+                if all(map(Span.moves_with, box, other)):
                     hull = tuple(map(Span.hull, box, other))
                     if hull in (box, other) or self._is_tight(hull, box, other):
                         merged.remove(other)

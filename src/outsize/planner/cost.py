@@ -8,9 +8,12 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from outsize.ir.graph import Value
+from outsize.ir.primitives import result_p, store_p
 from outsize.machine import Machine, Rates
 from outsize.planner.bounds import Access, KernelBody, TileOp
 from outsize.planner.locations import Location
+from outsize.planner.stages import Stages, find_stages
+from outsize.tiling.periodic import is_local
 from outsize.tiling.rules import Kind
 from outsize.tiling.spans import Box, Span
 
@@ -76,6 +79,19 @@ class LoopNest:
     body: KernelBody
     stores: list[Access]
     accumulators: list[Accumulator]
+
+    @functools.cached_property
+    def stages(self) -> Stages:
+        return find_stages(self.body.ops)
+
+    @functools.cached_property
+    def is_stencil(self) -> bool:
+        """Whether it is a chain of stencils that only stores. Then tiles may overlap, or run past the end."""
+        return (
+            bool(self.stages.ends)
+            and not self.accumulators
+            and all(is_local(op.node) or op.node.primitive in (result_p, store_p) for op in self.body.ops)
+        )
 
     @functools.cached_property
     def carriers(self) -> list[TileOp]:
@@ -198,8 +214,9 @@ class CostModel:
         return Transfer(access.box, value.shape, value.dtype.itemsize, locate(value), loops, is_read, covered)
 
     def _measure_ops(self) -> None:
-        ops = self.nest.body.ops
-        last_use = {value: i for i, op in enumerate(ops) for value in op.inputs}
+        stages = self.nest.stages
+        ops, last_use = stages.ops, stages.last_uses()
+        self.staged = Polynomial()  # the bytes that one stage of stencils hands to the next
         self.temporaries, self.largest, self.workspace = Polynomial(), Polynomial(), Polynomial()
         self.held = 0
         alive: Counter[Moving] = Counter()
@@ -216,14 +233,16 @@ class CostModel:
             touched = Polynomial()
             self.held = max(self.held, tiling.fixed_bytes)
             for value, box in (*zip(op.inputs, op.boxes), *made):
-                moving, across = _split(box)
+                moving, across = _split(stages.widest(box))
                 touched[moving] += across * max(value.dtype.itemsize, 4) * tiling.workspace
                 self.largest[moving] = max(self.largest[moving], across * max(value.dtype.itemsize, 2))
             for moving, nbytes in touched.items():
                 self.workspace[moving] = max(self.workspace[moving], nbytes)
             for value, box in made:
-                if value not in given:
-                    moving, across = _split(box)
+                if op.node in stages.ends:
+                    self.staged.add(box, value.dtype.itemsize)
+                if value not in given and not stages.is_fused(op):
+                    moving, across = _split(stages.widest(box))
                     alive[moving] += across * value.dtype.itemsize
                     deaths[last_use.get(value, i)].append((moving, across * value.dtype.itemsize))
                     self.temporaries[moving] = max(self.temporaries[moving], alive[moving])
@@ -292,6 +311,16 @@ class CostModel:
             / (self.rates.acceleration if self.machine.is_accelerator else 1)
         )
         return moved + computing + tiles * self.rates.dispatch
+
+    def stage_seconds(self, tile: Sizes, block: Sizes) -> float:
+        """What a chain of stencils takes besides: for its blocks' rims, and for leaving the cache."""
+        if not self.staged or self.machine.is_accelerator:
+            return 0
+        each = self.work(block)
+        if 2 * max(self.largest.terms(block)) > self.machine.cache:
+            each += self.rates.copy * self.staged(block)
+        blocks = math.prod(-(-size // length) for size, length in zip(tile, block))
+        return math.prod(n / size for n, size in zip(self.extents, tile)) * (blocks * each - self.work(tile))
 
     def disk_bytes(self, transfers: list[Transfer], tile: Sizes) -> int:
         return round(sum(t.total(tile, self.extents, self.rates)[0] for t in transfers if t.location.is_file))

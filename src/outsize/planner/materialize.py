@@ -1,7 +1,6 @@
 """Which values are computed once and stored, and which are recomputed by every pass that needs them."""
 
 import logging
-import math
 from collections import Counter
 from collections.abc import Hashable, Mapping
 
@@ -23,13 +22,13 @@ from outsize.ir.graph import (
 from outsize.ir.primitives import result_p, store_p
 from outsize.machine import Machine
 from outsize.planner import regions
+from outsize.planner.chains import inner_steps
 from outsize.planner.locations import Medium
 from outsize.planner.narrowing import earlier_form, later_form
 from outsize.planner.problem import Problem, expected_location
-from outsize.tiling.rules import Flow, Kind, tiling_of
+from outsize.tiling.rules import LONGEST_RECOMPUTED_SUM, Flow, Kind, summed, tiling_of
 
 logger = logging.getLogger("outsize")
-_LONGEST_RECOMPUTED_SUM = 256
 _MOST_RECOMPUTED_NODES = 200
 _MOST_ROUTES = 8
 
@@ -94,7 +93,8 @@ def choose_materialized(graph: Graph, problem: Problem) -> Graph:
 
 def find_materialized(graph: Graph, machine: Machine, forced: Mapping[Node, Policy]) -> dict[Node, Policy]:
     """Add to ``forced`` the nodes that cannot be recomputed, or that cost more to recompute than to store."""
-    policies = dict(forced)
+    policies = {node: Policy.MATERIALIZE for node in graph.nodes if must_materialize(node)} | dict(forced)
+    inner = inner_steps(graph, machine, policies)
     users = Counter(value.node for node in graph.nodes for value in set(node.inputs))
     # What recomputing a node computes, and what it reads.
     cones: dict[Node, tuple[set[Node], set[Value]]] = {}
@@ -102,8 +102,7 @@ def find_materialized(graph: Graph, machine: Machine, forced: Mapping[Node, Poli
     while waiting:
         node = waiting.pop()
         cones.pop(node, None)
-        if node in policies or must_materialize(node):
-            policies.setdefault(node, Policy.MATERIALIZE)
+        if node in policies:
             continue
         cone, reads = {node}, set()
         for value in node.inputs:
@@ -112,9 +111,11 @@ def find_materialized(graph: Graph, machine: Machine, forced: Mapping[Node, Poli
                 reads |= cones[value.node][1]
             elif value.literal is None:
                 reads.add(value)
-        reduces = any(factor.kind is Kind.REDUCED and factor.size > 1 for factor in tiling_of(node).factors)
+        reduces = summed(node) > 1
         is_expensive = len(cone) > _MOST_RECOMPUTED_NODES
-        if not is_expensive and (reduces or users[node] > 1) and any(tiling_of(n).computes for n in cone):
+        if node in inner:
+            is_expensive = False
+        elif not is_expensive and (reduces or users[node] > 1) and any(tiling_of(n).computes for n in cone):
             work, size = sum(tiling_of(n).work for n in cone), sum(value.nbytes for value in node.outputs)
             again = machine.seconds(read=sum(value.nbytes for value in reads), operations=work)
             is_expensive = again > 1.5 * machine.seconds(read=size, written=size)
@@ -134,10 +135,9 @@ def find_materialized(graph: Graph, machine: Machine, forced: Mapping[Node, Poli
 def must_materialize(node: Node) -> bool:
     """Return True if a tile of the result needs far more than one of input, as in a long sum or a sort."""
     tiling = tiling_of(node)
-    summed = math.prod(factor.size for factor in tiling.factors if factor.kind is Kind.REDUCED)
     return (
         node.has_effects
-        or summed > _LONGEST_RECOMPUTED_SUM
+        or summed(node) > LONGEST_RECOMPUTED_SUM
         or any(factor.kind in (Kind.CARRIED, Kind.WHOLE) for factor in tiling.factors)
         or any(axis is None for axes in tiling.results for axis in axes)
         or tiling.is_opaque
@@ -162,6 +162,7 @@ def _after_many_rolls(graph: Graph, machine: Machine) -> set[Node]:
         if must_materialize(node) or all(value.nbytes <= machine.small for value in node.outputs):
             continue
         rolls = len(set(sources)) < len(sources) and equal_view(node) and _concatenates_long_axis(node)
+        rolls = rolls and not tiling_of(node).places  # thin edges come from the tile at hand
         routes: set[Hashable] = {
             (way, node, i) if rolls else way
             for i, source in enumerate(sources)

@@ -16,6 +16,7 @@ _ARRAYS_IN_CACHE = 4  # so many of a block's largest array fit in a core's cache
 _LONGEST_TILE = 0.25  # seconds; Ctrl-C waits for the tiles in flight
 _ALIGNMENT = 64
 _FEW_TILES = 16
+_SHORTEST_ROW = 32  # elements whose time it takes to start on a row of a block
 
 
 class TileConfig(NamedTuple):
@@ -108,6 +109,8 @@ class TileSearch:
 
     def block(self, tile: Sizes) -> tuple[int, ...]:
         loop, model = self.blocked, self.model
+        if model.nest.is_stencil and not self.machine.is_accelerator:
+            return self._stencil_block(tile)
         if loop is None:
             return tuple(tile)
 
@@ -125,6 +128,25 @@ class TileSearch:
         size = step << (-(-size // step) - 1).bit_length()
         return sized(size) if 2 * size <= tile[loop] else tuple(tile)
 
+    def _stencil_block(self, tile: Sizes) -> tuple[int, ...]:
+        """Cut a tile evenly along the loops whose rims then cost least, until a stage stays in the cache."""
+        room, block = min(self.machine.cache // _ARRAYS_IN_CACHE, self.machine.row), list(tile)
+        rims = [halo + 1 for halo in self.halo]
+        if rims:
+            rims[-1] += _SHORTEST_ROW
+        while max(self.model.largest.terms(block)) > room:
+            loops = [
+                loop
+                for loop, size in enumerate(block)
+                if size > max(4 * rims[loop], 4 * self.alignments[loop])
+            ]
+            if not loops:
+                break
+            loop = max(loops, key=lambda loop: block[loop] / rims[loop])
+            count, step = math.ceil(1.3 * tile[loop] / block[loop]), self.alignments[loop]
+            block[loop] = -(-tile[loop] // (count * step)) * step
+        return tuple(block)
+
     def at(self, tile: Sizes, workers: int, inflation: float) -> TileConfig:
         meter.count(effort=1)
         model, block = self.model, self.block(tile)
@@ -133,7 +155,7 @@ class TileSearch:
         # Idle workers are not lost altogether: XLA spreads part of a kernel over the cores, and the
         # threads that feed an accelerator share one bus.
         idle = (self.cores / min(workers, count)) ** 0.4
-        seconds = model.seconds(tile) * idle
+        seconds = (model.seconds(tile) + model.stage_seconds(tile, block)) * idle
         habits = model.shares_panels(tile), model.queues_ahead(tile)
         return TileConfig(tuple(tile), block, min(workers, count), memory, seconds, *habits)
 
@@ -220,6 +242,8 @@ class TileSearch:
 
     def _in_whole_blocks(self, tiles: TileConfig, room: int, inflation: float) -> TileConfig:
         """A tile of whole blocks compiles the nest once."""
+        if self.model.nest.is_stencil:
+            return tiles
         if self.blocked is None or self.is_chunked or tiles.tile[self.blocked] == self.extents[self.blocked]:
             return tiles
         tile = [size // block * block for size, block in zip(tiles.tile, tiles.block)]

@@ -6,42 +6,14 @@ from jax import Array
 from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
 
 from outsize.ir.control_flow import loop_signature, rebuild_while
-from outsize.ir.graph import Node, Replacement, flatten
-from outsize.ir.primitives import ELEMENTWISE
-from outsize.rewrites.registry import Declined, Proposal, RewriteContext, rewrite
+from outsize.ir.graph import Node, Replacement
+from outsize.rewrites.registry import Proposal, RewriteContext, rewrite
 
-_LOCAL = ELEMENTWISE | {"broadcast_in_dim", "concatenate", "gather", "pad", "reshape", "slice", "squeeze"}
 _PLATFORMS = {"gpu": ["cuda", "rocm"]}  # what the name of a back end may stand for
-_MOST_UNROLLED_STEPS, _MOST_UNROLLED_NODES = 40, 1000
 
 
 def _evaluate(body: ClosedJaxpr, *operands: Array) -> list[Array]:
     return jaxpr_as_fun(body)(*operands)
-
-
-@rewrite("scan")
-def unroll(node: Node, context: RewriteContext) -> Proposal:
-    """A few local steps on a large carry are unrolled, and fuse into one pass."""
-    loop, length = loop_signature(node.name, node.params), node.params["length"]
-    carry = sum(value.nbytes for value in node.outputs)
-    if loop.carried < len(node.outputs) or node.has_effects or not context.is_large(carry):
-        return None
-    if length > _MOST_UNROLLED_STEPS:
-        return Declined(f"it has more than {_MOST_UNROLLED_STEPS} steps")
-    names = [inner.name for inner in flatten(loop.body).nodes]
-    if length * len(names) > _MOST_UNROLLED_NODES:
-        return Declined(f"it would make more than {_MOST_UNROLLED_NODES} nodes")
-    if distant := sorted(set(names) - _LOCAL):
-        return Declined(f"`{distant[0]}` in its body is not local")
-
-    def steps(*operands: Array) -> list[Array]:
-        _, constants, state, scanned = loop.split(operands)
-        for i in range(length)[:: -1 if node.params["reverse"] else 1]:
-            state = _evaluate(loop.body, *constants, *state, *(x[i] for x in scanned))
-        return state
-
-    spared = max(length - 1, 0) * carry
-    return Replacement(steps, saving=context.machine.seconds(read=spared, written=spared))
 
 
 @rewrite("while")

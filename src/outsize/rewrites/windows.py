@@ -40,7 +40,7 @@ def _starts(shape: Sequence[int], part: Sequence[int], starts: Sequence[Array]) 
     return {axis: clamped(start, room[axis]) for axis, start in enumerate(starts) if room[axis]}
 
 
-def _known_corner(
+def known_corner(
     array: Value, part: Value, starts: Sequence[Value], context: RewriteContext
 ) -> list[int] | None:
     """Return the first index of a window, if it is known before the program runs."""
@@ -69,7 +69,7 @@ def moving_window(node: Node, context: RewriteContext) -> Proposal:
     (operand, *starts), result = node.inputs, node.outputs[0]
     if not (context.is_large(operand.nbytes) or context.spares_reading(operand, result)):
         return None
-    if (corner := _known_corner(operand, result, starts, context)) is not None:
+    if (corner := known_corner(operand, result, starts, context)) is not None:
         return Replacement(
             lambda x: lax.slice(x, corner, [a + n for a, n in zip(corner, result.shape)]), [operand]
         )
@@ -84,7 +84,7 @@ def masked_update(node: Node, context: RewriteContext) -> Proposal:
         return None
     if not new.size or new.shape == operand.shape:
         return lambda x, part, *indices: part if new.size else x
-    corner = _known_corner(operand, new, starts, context)
+    corner = known_corner(operand, new, starts, context)
     if corner is None and stays_in_tiles(operand, new, context):
         return Declined("each tile can be updated by itself")
 
@@ -110,6 +110,8 @@ def masked_updates(value: Value) -> int:
     while (node := value.node) and node.name == "select_n" and len(node.inputs) == 3:
         placed = node.inputs[2].node
         if not (placed and placed.name in ("shift", "pad")):
+            break
+        if placed.name == "pad" and 2 * placed.inputs[0].size > value.size:  # the next step of a stencil
             break
         count, value = count + 1, node.inputs[1]
     return count

@@ -1,7 +1,9 @@
 """The JAX function that computes one tile of a pass."""
 
+import functools
+import math
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple, TypeVar
 
 import jax
@@ -12,12 +14,16 @@ from jax.typing import ArrayLike
 from outsize.ir.graph import Node, Value
 from outsize.planner.bounds import TileOp
 from outsize.planner.cost import Accumulator, LoopNest
+from outsize.planner.stages import find_stages
 from outsize.tiling.coords import TileCoords
+from outsize.tiling.edges import picked
+from outsize.tiling.periodic import joined
 from outsize.tiling.rules import State, TileContext
 from outsize.tiling.spans import Box, Span, loops_of, whole
 
 T = TypeVar("T")
 LoadedTiles = dict[Value, list[tuple[Box, Array]]]
+Corners = list[list[Array]]
 
 
 class KernelOutput(NamedTuple):
@@ -45,7 +51,8 @@ class Emitter:
     """Traces a nest at one size of tile, a block at a time if ``block`` is smaller."""
 
     def __init__(self, nest: LoopNest, sizes: Sequence[int], block: Sequence[int]) -> None:
-        self.nest, self.sizes = nest, tuple(sizes)
+        self.nest, self.sizes, self.stages = nest, tuple(sizes), find_stages(nest.body.ops)
+        self.block = tuple(map(min, block, sizes))
         self.blocked = next(((loop, b) for loop, (b, t) in enumerate(zip(block, sizes)) if 2 * b <= t), None)
 
     def __call__(self, positions: Array, carries: list[State] | None, *reads: Array) -> KernelOutput:
@@ -58,8 +65,10 @@ class Emitter:
         tiles: LoadedTiles = defaultdict(list)
         for (value, box), array in zip(nest.body.reads, reads, strict=True):
             tiles[value].append((box, array))
+        if self.stages.ends and self.block != self.sizes and not (nest.accumulators or nest.carriers):
+            return self._in_overlapping_blocks(coords, tiles)
         if self.blocked is None:
-            return self._compute(coords, tiles, nest.body.ops, carries)
+            return self._compute(coords, tiles, self.stages.ops, carries)
         return self._in_blocks(coords, tiles, carries, *self.blocked)
 
     def _compute(
@@ -79,7 +88,10 @@ class Emitter:
         for op in ops:
             node, tiling = op.node, op.tiling
             tile = TileContext(coords, node, tiling, op.domain, op.boxes)
-            operands = [_fetch(coords, tiles, value, box) for value, box in zip(op.inputs, op.boxes)]
+            operands = [
+                picked(coords, self._tile(coords, tiles, value, source), source, box)
+                for value, source, box in zip(op.inputs, op.sources, op.boxes)
+            ]
             if tiling.reduction and op.is_reduced:
                 states[node] = tiling.reduction.partial(tile, *operands)
                 continue
@@ -92,7 +104,7 @@ class Emitter:
                 new_carries.append(states[node])
             else:
                 results = tiling.emit(tile, *operands)
-            if node.is_pinned:  # or XLA may compute it again for each use, even within one kernel
+            if node.is_pinned or node in self.stages.ends:  # or XLA may compute it again for each use
                 results = lax.optimization_barrier(results)
             for value, array in zip(node.outputs, results, strict=True):
                 box = op.box(value)
@@ -100,45 +112,92 @@ class Emitter:
                     f"{node.name} gave {array}"
                 )
                 tiles[value].append((box, array))
+            if held := self.stages.pads.get(node):
+                tiles[held.value].insert(0, (held.box, results[0]))
         return states, new_carries
+
+    def _tile(self, coords: TileCoords, tiles: LoadedTiles, value: Value, box: Box) -> Array:
+        """Return a box of a value, which may first have to be joined from its pieces."""
+        is_missing = any(span.wrap for span in box) and not any(_holds(have, box) for have, _ in tiles[value])
+        if is_missing:
+            hull, axes = next(join for join in self.nest.body.joins[value] if _holds(join[0], box))
+            array = joined(coords, functools.partial(_fetch, coords, tiles, value), hull, axes)
+            # XLA would join them again for each neighbour.
+            tiles[value].append((hull, array if hull == box else lax.optimization_barrier(array)))
+        return _fetch(coords, tiles, value, box)
+
+    def _block(
+        self, coords: TileCoords, tiles: LoadedTiles, loops: Sequence[int]
+    ) -> Callable[[Sequence[ArrayLike], Sequence[int], list[State] | None], tuple[KernelOutput, Corners]]:
+        """Emit the ops that all blocks along some loops share, and return the function of one block.
+
+        It takes the block's starts and sizes along those loops, and also gives the places of its stores.
+        """
+
+        def moves(box: Box) -> bool:
+            return not loops_of(box).isdisjoint(loops)
+
+        moving: list[TileOp] = []
+        guarded: set[Value] = set()  # thin values that each block takes from its own rows
+        for op in self.stages.ops:
+            if not moves(op.domain) and (guarded.intersection(op.inputs) or any(map(moves, op.sources))):
+                guarded.update(op.node.outputs)
+            if moves(op.domain) or guarded.intersection(op.node.outputs):
+                moving.append(op)
+            else:
+                self._emit(coords, tiles, [op], None)
+
+        def block(
+            firsts: Sequence[ArrayLike], lengths: Sequence[int], carries: list[State] | None
+        ) -> tuple[KernelOutput, Corners]:
+            sizes, offsets = list(coords.sizes), list(coords.offsets)
+            for loop, first, length in zip(loops, firsts, lengths):
+                sizes[loop], offsets[loop] = length, offsets[loop] + first
+            inner = TileCoords(coords.extents, sizes, offsets, coords.scalars, coords.zero)
+
+            def corner(box: Box) -> list[Array]:
+                starts = (inner.start(s) - coords.start(s) if s.loop in loops else 0 for s in box)
+                return [jnp.asarray(start, coords.index_dtype) for start in starts]
+
+            parts: LoadedTiles = defaultdict(list)
+            for value, held in tiles.items():
+                for box, array in held:
+                    parts[value].append(
+                        (box, _block_of(array, corner(box), inner.shape(box)) if moves(box) else array)
+                    )
+            return self._compute(inner, parts, moving, carries), [corner(box) for _, box in self.nest.stores]
+
+        return block
+
+    def _in_overlapping_blocks(self, coords: TileCoords, tiles: LoadedTiles) -> KernelOutput:
+        """Run blocks along several loops. The last along each moves back, so that all have one size."""
+        loops = [loop for loop, size in enumerate(self.block) if size < self.sizes[loop]]
+        block, lengths = self._block(coords, tiles, loops), [self.block[loop] for loop in loops]
+        counts = [-(-self.sizes[loop] // self.block[loop]) for loop in loops]
+
+        def turn(i: Array, stores: list[Array]) -> list[Array]:
+            places = zip(loops, lengths, jnp.unravel_index(i, counts))
+            made, corners = block(
+                [jnp.minimum(j * n, self.sizes[loop] - n) for loop, n, j in places], lengths, None
+            )
+            return list(map(_with_block, stores, made.stores, corners))
+
+        stores = [lax.empty(coords.shape(box), value.dtype) for value, box in self.nest.stores]
+        return KernelOutput(lax.fori_loop(0, math.prod(counts), turn, stores), [], [])
 
     def _in_blocks(
         self, coords: TileCoords, tiles: LoadedTiles, carries: list[State] | None, loop: int, size: int
     ) -> KernelOutput:
-        nest, length = self.nest, self.sizes[loop]
-        moving = [op for op in nest.body.ops if loop in loops_of(op.domain)]
-        self._emit(coords, tiles, (e for e in nest.body.ops if loop not in loops_of(e.domain)), None)
+        nest, length, along = self.nest, self.sizes[loop], self._block(coords, tiles, [loop])
 
-        def within(inner: TileCoords, box: Box) -> list[Array]:
-            return [
-                jnp.asarray(inner.start(s) - coords.start(s) if s.loop == loop else 0, coords.index_dtype)
-                for s in box
-            ]
-
-        def block(
-            first: ArrayLike, carries: list[State] | None, size: int
-        ) -> tuple[KernelOutput, list[list[Array]]]:
-            sizes, offsets = list(coords.sizes), list(coords.offsets)
-            sizes[loop], offsets[loop] = size, offsets[loop] + first
-            inner = TileCoords(coords.extents, sizes, offsets, coords.scalars, coords.zero)
-            parts: LoadedTiles = defaultdict(list)
-            for value, held in tiles.items():
-                for box, array in held:
-                    if loop in loops_of(box):
-                        array = _block_of(array, within(inner, box), inner.shape(box))
-                    parts[value].append((box, array))
-            return self._compute(inner, parts, moving, carries), [
-                within(inner, box) for _, box in nest.stores
-            ]
+        def block(first: ArrayLike, carries: list[State] | None, size: int) -> tuple[KernelOutput, Corners]:
+            return along([first], [size], carries)
 
         traced_once = jax.jit(block, static_argnums=2, inline=True)
 
         def advance(done: KernelOutput, first: ArrayLike, size: int, is_first: ArrayLike) -> KernelOutput:
             made, corners = traced_once(jnp.asarray(first, coords.index_dtype), done.carries, size)
-            stores = [
-                lax.dynamic_update_slice(whole, part, corner, allow_negative_indices=False)
-                for whole, part, corner in zip(done.stores, made.stores, corners)
-            ]
+            stores = list(map(_with_block, done.stores, made.stores, corners))
             merged = [merge(nest, *triple) for triple in zip(nest.accumulators, done.states, made.states)]
             return KernelOutput(stores, _either(is_first, made.states, merged), made.carries)
 
@@ -160,11 +219,19 @@ class Emitter:
         return advance(done, count * size, rest, False) if rest and not backwards else done
 
 
+def _with_block(tile: Array, block: Array, corner: Sequence[Array]) -> Array:
+    return lax.dynamic_update_slice(tile, block, corner, allow_negative_indices=False)
+
+
 def _block_of(tile: Array, start: Sequence[Array], shape: Sequence[int]) -> Array:
     if tile.dtype in (jnp.float8_e4m3fn, jnp.float8_e5m2):  # XLA would convert these to slice them
         block = _block_of(lax.bitcast_convert_type(tile, jnp.uint8), start, shape)
         return lax.bitcast_convert_type(block, tile.dtype)
     return lax.dynamic_slice(tile, start, shape, allow_negative_indices=False)
+
+
+def _holds(have: Box, want: Box) -> bool:
+    return all(map(Span.holds, have, want))
 
 
 def _fetch(coords: TileCoords, tiles: LoadedTiles, value: Value, box: Box) -> Array:
@@ -179,6 +246,6 @@ def _fetch(coords: TileCoords, tiles: LoadedTiles, value: Value, box: Box) -> Ar
         if all(map(serves, have, box, value.shape)):
             return coords.crop(array, have, box)
     for have, array in tiles[value]:  # an axis that had to be computed whole
-        if all(serves(h, w, n) or h == whole(n) for h, w, n in zip(have, box, value.shape)):
+        if all(serves(h, w, n) or (h == whole(n) and not w.wrap) for h, w, n in zip(have, box, value.shape)):
             return coords.crop(array, have, box)
     raise AssertionError(f"no tile of {value} holds {box}")

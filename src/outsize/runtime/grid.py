@@ -43,6 +43,7 @@ class TileGrid:
     counts: Point
     backwards: bool
     has_effects: bool
+    is_uniform: bool  # the last tiles run past the end, so that one kernel serves all
     queues_ahead: bool  # each thread may have a second tile waiting
     shares_panels: bool  # a run of the innermost loop must end before the next one starts
     scalars: list[int]  # the operands that move boxes
@@ -71,7 +72,7 @@ class TileGrid:
         if self.backwards:
             offsets[-1] = (self.counts[-1] - 1) * self.tile[-1] - offsets[-1]
         sizes = [min(size, end - at) for size, end, at in zip(self.tile, self.extents, offsets)]
-        return Position(tuple(indices), tuple(offsets), tuple(sizes))
+        return Position(tuple(indices), tuple(offsets), self.tile if self.is_uniform else tuple(sizes))
 
 
 _grids: weakref.WeakKeyDictionary[Pass, TileGrid] = weakref.WeakKeyDictionary()
@@ -99,6 +100,7 @@ def _describe(step: Pass) -> TileGrid:
         counts=tuple(step.counts),
         backwards=nest.runs_backwards,
         has_effects=step.has_effects,
+        is_uniform=nest.is_stencil,
         queues_ahead=step.tiles.queues_ahead,
         shares_panels=step.tiles.shares_panels,
         scalars=[inputs[value] for value in scalars],

@@ -1,17 +1,20 @@
 """Convolution and pooling, and their gradients."""
 
 import functools
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 from jax.typing import ArrayLike
 
-from outsize.ir.graph import DType, Node
+from outsize.ir.graph import DType, Node, Value
 from outsize.tiling import widening
 from outsize.tiling.elementwise import decoded
+from outsize.tiling.periodic import has_period
 from outsize.tiling.reductions import accumulator_dtype, combining, neutral
 from outsize.tiling.rules import (
     ARITHMETIC,
@@ -31,6 +34,8 @@ from outsize.tiling.rules import (
 from outsize.tiling.slices import padded, unpadded
 from outsize.tiling.spans import Span, UnrelatedLoops, whole
 
+_MOST_TAPS = 81  # of a filter that is written out, since each has to be compiled
+
 
 class Window(NamedTuple):
     """How windows slide along one axis of an operand."""
@@ -46,10 +51,16 @@ class Window(NamedTuple):
     def is_trivial(self) -> bool:
         return self[1:5] == (1, 1, (0, 0), 1)
 
+    def wraps(self, x: Value, axis: int, period: int) -> bool:
+        """Whether a span of results may wrap: the windows must only slide, over a periodic operand."""
+        return self[2:5] == (1, (0, 0), 1) and has_period(x, axis, period)
+
     def covered(self, results: Span, taps: Span | None = None) -> Span:
         """The part of the padded axis that some results see through some taps of the window."""
         first = results.windows(self.stride)
         second = (whole(self.width) if taps is None else taps).windows(self.dilation)
+        if first.wrap:
+            return first.windows(1, second.shift, second.extra)
         if first.loop is not None and second.loop is not None:
             raise UnrelatedLoops
         moving = second if first.loop is None else first
@@ -63,6 +74,8 @@ class Window(NamedTuple):
         self, tile: TileContext, x: Array, operand: int, axis: int, covered: Span, fill: ArrayLike
     ) -> Array:
         """An operand's tile with its padding and dilation written out along ``axis``."""
+        if self[3:5] == ((0, 0), 1) and tile.boxes[operand][axis] == covered and covered.wrap:
+            return x
         x, have = tile.masked(x, operand, [axis], fill), tile.boxes[operand][axis]
         return padded(tile.coords, x, fill, axis, have, covered, self.padding[0], self.base_dilation)
 
@@ -72,6 +85,33 @@ def _windows(*columns: Any) -> list[Window]:
         Window(int(n), int(width), int(stride), (int(low), int(high)), *map(int, dilations))
         for n, width, stride, (low, high), *dilations in zip(*columns, strict=True)
     ]
+
+
+def is_short_filter(node: Node) -> bool:
+    """Return True for a convolution with few taps that does not mix features."""
+    kernel, (_, (features, inputs, *space), _) = node.inputs[1], node.params["dimension_numbers"]
+    return (
+        (kernel.shape[features], kernel.shape[inputs]) == (node.params["feature_group_count"], 1)
+        and node.params["batch_group_count"] == 1
+        and math.prod(kernel.shape[axis] for axis in space) <= _MOST_TAPS
+        and jnp.issubdtype(kernel.dtype, jnp.number)
+    )
+
+
+def _sum_of_taps(node: Node, shape: Sequence[int], x: Array, kernel: Array, dtype: DType) -> Array:
+    """Return a short filter of a padded tile as a sum of slices, which is far faster than XLA's convolution."""
+    image_axes, kernel_axes, result_axes = node.params["dimension_numbers"]
+    wide = accumulator_dtype(np.dtype(dtype))
+    x, kernel, terms = x.astype(wide), kernel.astype(wide).transpose(kernel_axes), []
+    for tap in itertools.product(*map(range, kernel.shape[2:])):
+        part = x
+        for i, at in enumerate(tap):
+            first, stride = at * node.params["rhs_dilation"][i], node.params["window_strides"][i]
+            end = first + (shape[result_axes[2 + i]] - 1) * stride + 1
+            part = lax.slice_in_dim(part, first, end, stride, image_axes[2 + i])
+        terms.append(part * lax.broadcast_in_dim(kernel[:, 0, *tap], part.shape, [image_axes[1]]))
+    order = [image_axes[result_axes.index(axis)] for axis in range(x.ndim)]
+    return functools.reduce(lax.add, terms).transpose(order).astype(dtype)
 
 
 @rule("conv_general_dilated")
@@ -101,7 +141,11 @@ def convolution(node: Node) -> Tiling | None:
 
     image_map: list[Axis] = [None if by_batch else result_axes[0], None if by_feature else features]
     image_map += map(seen, range(len(windows)))
-    kernel_map = [result_axes[1], features, *taps]
+    kernel_map, is_short = [result_axes[1], features, *taps], is_short_filter(node)
+
+    def wraps(factor: int, period: int) -> bool:
+        i = result_axes.index(factor)
+        return i < 2 or windows[i - 2].wraps(image, image_axes[i], period)
 
     def convolve(tile: TileContext, x: Array, k: Array, dtype: DType = result.dtype) -> list[Array]:
         x, k = decoded(x), tile.masked(decoded(k), 1, kernel_axes[1:], 0)
@@ -111,9 +155,11 @@ def convolution(node: Node) -> Tiling | None:
             spans = tile.domain[result_axes[2 + i]], tile.domain[taps[i]]
             covered, axis = window.covered(*spans), image_axes[2 + i]
             uncut = spans == (whole(result.shape[result_axes[2 + i]]), whole(window.width))
-            if not uncut or tile.boxes[0][axis] != whole(window.length):
+            if is_short or not uncut or tile.boxes[0][axis] != whole(window.length):
                 x = window.gathered(tile, x, 0, axis, covered, 0)
                 padding[i], dilation[i] = (0, 0), 1
+        if is_short:
+            return [_sum_of_taps(node, tile.shape, x, k, dtype)]
         changes = {
             "padding": tuple(padding),
             "lhs_dilation": tuple(dilation),
@@ -132,8 +178,10 @@ def convolution(node: Node) -> Tiling | None:
         convolve,
         combining("sum", functools.partial(convolve, dtype=accumulator_dtype(result.dtype)), result.dtype),
         cost=4 * MULTIPLY_ADD,
-        workspace=4,
+        workspace=0 if is_short else 4,
         flow=Flow.SUMS,
+        wraps=wraps,
+        overlaps=is_short,
     )
 
 
@@ -178,6 +226,7 @@ def pooling(node: Node) -> Tiling | None:
         flow={"reduce_window_sum": Flow.SUMS, "select_and_gather_add": Flow.JUMPS}.get(
             node.name, Flow.SELECTS
         ),
+        wraps=lambda axis, period: axis not in windows or windows[axis].wraps(node.inputs[0], axis, period),
     )
 
 

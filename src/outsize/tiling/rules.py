@@ -5,8 +5,8 @@ import enum
 import functools
 import math
 import operator
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from jax import Array
@@ -18,6 +18,7 @@ from outsize.tiling.spans import Box, Span, whole
 
 # The work for one element, in additions.
 ARITHMETIC, TRANSCENDENTAL, MULTIPLY_ADD, INDEXING = 1, 5, 0.4, 10
+LONGEST_RECOMPUTED_SUM = 256  # a longer one is stored
 
 
 class Flow(enum.Enum):
@@ -135,6 +136,10 @@ class Tiling:
     flow: Flow = Flow.SMOOTH
     is_opaque: bool = False  # it has no rule
     maskable: bool = True  # whether a tile may run past the end of a reduced or carried factor
+    wraps: Callable[[int, int], bool] | None = None  # whether a factor's span may wrap, with a given period
+    # For each thin operand, the indices of each factor at which it shows. See `outsize.tiling.edges`.
+    places: Mapping[int, Mapping[int, range]] = field(default_factory=dict)
+    overlaps: bool = False  # whether neighbouring results share elements of an operand
 
     @property
     def computes(self) -> bool:
@@ -202,6 +207,11 @@ def tiling_of(node: Node) -> Tiling:
     if not isinstance(tiling, Tiling):
         tiling = node.tiling = (node.name in RULES and RULES[node.name](node)) or _opaque(node)
     return tiling
+
+
+def summed(node: Node) -> int:
+    """Count the terms that each result of a node is reduced from."""
+    return math.prod(factor.size for factor in tiling_of(node).factors if factor.kind is Kind.REDUCED)
 
 
 def _opaque(node: Node) -> Tiling:

@@ -8,6 +8,7 @@ from jax import Array
 
 from outsize.ir.graph import Node
 from outsize.tiling.limits import require_index_fits
+from outsize.tiling.periodic import indices
 from outsize.tiling.rules import Axis, Domain, Flow, TileContext, Tiling, parallel, rule
 from outsize.tiling.spans import Span, whole
 
@@ -51,9 +52,10 @@ def iota(node: Node) -> Tiling:
     require_index_fits(node, result.shape[axis] - 1, result.dtype)
 
     def emit(tile: TileContext) -> list[Array]:
-        return [tile.coords.positions(tile.domain[axis], tile.shape, axis).astype(result.dtype)]
+        return [indices(tile.coords, tile.domain[axis], tile.shape, axis).astype(result.dtype)]
 
-    return Tiling(parallel(result.shape), [], [range(result.ndim)], emit, cost=0, flow=Flow.COPIES)
+    axes = [range(result.ndim)]
+    return Tiling(parallel(result.shape), [], axes, emit, cost=0, flow=Flow.COPIES, wraps=lambda *_: True)
 
 
 def axis_groups(old: Sequence[int], new: Sequence[int]) -> list[tuple[list[int], list[int]]]:
@@ -99,4 +101,5 @@ def reshape(node: Node) -> Tiling:
         flat = coords.crop(x.reshape(coords.shape(tuple(have))), tuple(have), tuple(want))
         return [coords.crop(flat.reshape(coords.shape(tuple(made))), tuple(made), tile.domain)]
 
-    return _rearranging(node, axes, emit=emit)
+    kept = {after[0] for before, after in groups if len(before) == len(after) == 1}
+    return _rearranging(node, axes, emit=emit, wraps=lambda factor, _: factor in kept)

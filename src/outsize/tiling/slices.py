@@ -14,6 +14,8 @@ from jax.typing import ArrayLike
 from outsize.ir.graph import Node, Value
 from outsize.ir.primitives import internal_primitive
 from outsize.tiling.coords import TileCoords
+from outsize.tiling.edges import THIN, is_thin, placed
+from outsize.tiling.periodic import has_period, indices
 from outsize.tiling.rules import Axis, Emit, Flow, TileContext, Tiling, parallel, rule, windowed
 from outsize.tiling.spans import Span, whole
 
@@ -39,7 +41,10 @@ def slice_(node: Node) -> Tiling:
     def emit(tile: TileContext, x: Array) -> list[Array]:
         return [x if x.shape == tile.shape else lax.slice(x, [0] * x.ndim, x.shape, strides)]
 
-    return _moving(node, [windowed(node, windows)], emit, cost=0)
+    def wraps(axis: int, period: int) -> bool:
+        return strides[axis] == 1 and starts[axis] <= THIN and has_period(node.inputs[0], axis, period)
+
+    return _moving(node, [windowed(node, windows)], emit, cost=0, wraps=wraps)
 
 
 @rule("rev")
@@ -49,7 +54,7 @@ def reverse(node: Node) -> Tiling:
     windows: dict[int, Callable[[Span], Span]] = {
         a: functools.partial(Span.mirrored, length=shape[a]) for a in node.params["dimensions"]
     }
-    return _moving(node, [windowed(node, windows)], TileContext.bind)
+    return _moving(node, [windowed(node, windows)], TileContext.bind, wraps=lambda a, _: a not in windows)
 
 
 def unpadded(span: Span, low: int, dilation: int, length: int) -> Span:
@@ -77,24 +82,55 @@ def padded(
     return coords.crop(x, *boxes)
 
 
+def _is_static(span: Span) -> bool:
+    return span.is_fixed and span.wrap is None
+
+
+def _part_for(span: Span, low: int, dilation: int, length: int, is_placed: bool) -> Span:
+    """Return what ``span`` needs of a part that starts at ``low``, which is all of a thin one."""
+    if is_placed and not _is_static(span):
+        return whole(length)
+    return span.moved(-int(low)) if span.wrap else unpadded(span, low, dilation, length)
+
+
 @rule("pad")
 def pad(node: Node) -> Tiling:
     """Windowed along every axis, with interior and negative padding."""
-    config, lengths = node.params["padding_config"], node.inputs[0].shape
+    config, lengths, shape = node.params["padding_config"], node.inputs[0].shape, node.outputs[0].shape
+    places = {
+        axis: range(low, low + length)
+        for axis, ((low, high, interior), length) in enumerate(zip(config, lengths))
+        if min(low, high) >= 0 == interior and is_thin(length, shape[axis])
+    }
     windows: dict[int, Callable[[Span], Span]] = {
-        axis: functools.partial(unpadded, low=low, dilation=interior + 1, length=lengths[axis])
-        for axis, (low, high, interior) in enumerate(config)
+        a: functools.partial(
+            _part_for, low=low, dilation=interior + 1, length=lengths[a], is_placed=a in places
+        )
+        for a, (low, high, interior) in enumerate(config)
         if (low, high, interior) != (0, 0, 0)
     }
 
     def emit(tile: TileContext, x: Array, fill: Array) -> list[Array]:
-        x = tile.masked(x, 0, list(windows), fill)
-        for axis in windows:
-            low, _, interior = config[axis]
-            x = padded(tile.coords, x, fill, axis, tile.boxes[0][axis], tile.domain[axis], low, interior + 1)
+        for axis in sorted(windows, key=lambda axis: -lengths[axis]):  # a gather is best done while x is thin
+            span, (low, _, interior) = tile.domain[axis], config[axis]
+            if axis in places and not _is_static(span):
+                x, inside = placed(tile.coords, x, axis, span, low)
+            elif span.wrap:
+                position = indices(tile.coords, span, x.shape, axis) - low
+                inside = (position >= 0) & (position < lengths[axis])
+            else:
+                x = tile.masked(x, 0, [axis], fill)
+                x = padded(tile.coords, x, fill, axis, tile.boxes[0][axis], span, low, interior + 1)
+                continue
+            x = lax.select(inside, x, lax.broadcast(fill, x.shape))
         return [x]
 
-    return _moving(node, [windowed(node, windows), []], emit)
+    def wraps(axis: int, period: int) -> bool:
+        low, _, interior = config[axis]
+        is_near = abs(low) <= THIN and not interior and max(lengths[axis], shape[axis]) <= period
+        return axis not in windows or axis in places or is_near
+
+    return _moving(node, [windowed(node, windows), []], emit, wraps=wraps, places={0: places})
 
 
 @rule("concatenate")
@@ -102,24 +138,42 @@ def concatenate(node: Node) -> Tiling:
     """Windowed along every axis; files, and many parts, are joined as a view."""
     axis = node.params["dimension"]
     lengths = [value.shape[axis] for value in node.inputs]
-    starts = [0, *itertools.accumulate(lengths[:-1])]
+    starts, total = [0, *itertools.accumulate(lengths[:-1])], sum(lengths)
+    main = lengths.index(max(lengths))
+    edges = [i for i, length in enumerate(lengths) if i != main and is_thin(length, total)]
+    if len(edges) < len(lengths) - 1 or 2 * lengths[main] < total:
+        edges = []
     operands = [
-        windowed(node, {axis: functools.partial(unpadded, low=start, dilation=1, length=length)})
-        for start, length in zip(starts, lengths)
+        windowed(
+            node, {axis: functools.partial(_part_for, low=start, dilation=1, length=n, is_placed=i in edges)}
+        )
+        for i, (start, n) in enumerate(zip(starts, lengths))
     ]
 
     def emit(tile: TileContext, *parts: Array) -> list[Array]:
         span = tile.domain[axis]
-        if span.is_fixed:
+        if _is_static(span):
             ends = span.shift, span.shift + span.extra
             met = [x for x, s, n in zip(parts, starts, lengths) if s < ends[1] and s + n > ends[0]]
             return [lax.concatenate(met, axis)]
+        if edges:
+            joined = parts[main]
+            for i in edges:
+                edge, inside = placed(tile.coords, parts[i], axis, span, starts[i])
+                joined = lax.select(inside, edge, joined)
+            return [joined]
         position, joined = tile.coords.positions(span, tile.shape, axis), parts[0]
         for part, start in zip(parts[1:], starts[1:]):
             joined = lax.select(position >= start, part, joined)
         return [joined]
 
-    return _moving(node, operands, emit)
+    return _moving(
+        node,
+        operands,
+        emit,
+        wraps=lambda factor, period: factor != axis or (bool(edges) and total <= period),
+        places={i: {axis: range(starts[i], starts[i] + lengths[i])} for i in edges},
+    )
 
 
 @rule("shift")
@@ -128,7 +182,8 @@ def shift(node: Node) -> Tiling:
         return lambda span: span._replace(terms=(*span.terms, (scalar, 1)))
 
     windows = {axis: by(scalar) for axis, scalar in zip(node.params["axes"], node.inputs[1:])}
-    return _moving(node, [windowed(node, windows), *[[]] * len(windows)], lambda tile, x, *_: [x], cost=0)
+    operands = [windowed(node, windows), *[[]] * len(windows)]
+    return _moving(node, operands, lambda tile, x, *_: [x], cost=0, wraps=lambda axis, _: axis not in windows)
 
 
 def clamped(index: Array, most: int) -> Array:

@@ -21,6 +21,14 @@ def ratio(top: Scale, bottom: Scale) -> Scale:
     return quotient.numerator if quotient.denominator == 1 else quotient
 
 
+class Wrap(NamedTuple):
+    """Makes an axis periodic, from ``before`` indices below zero to ``after`` indices beyond ``period``."""
+
+    period: int
+    before: int
+    after: int
+
+
 class Span(NamedTuple):
     """The range of indices that a tile needs along one axis, as an affine function of one loop.
 
@@ -36,6 +44,7 @@ class Span(NamedTuple):
     by a multiple of a scalar that is known only at run time.
 
     A span may reach outside its array. The elements there are arbitrary, and whoever asks masks them.
+    With a ``wrap``, those nearby are the elements at the other end: see `outsize.tiling.periodic`.
     """
 
     shift: int
@@ -43,6 +52,7 @@ class Span(NamedTuple):
     loop: int | None = None
     scale: Scale = 0
     terms: tuple[tuple[Value, int], ...] = ()
+    wrap: Wrap | None = None
 
     @property
     def is_fixed(self) -> bool:
@@ -73,11 +83,25 @@ class Span(NamedTuple):
             start = start + scalars[scalar] * factor
         return start
 
+    def wrapped(self, period: int, before: int, after: int) -> "Span":
+        """The same range on a periodic axis, with no ``wrap`` unless that is needed."""
+        if self.is_fixed:
+            before, after = -self.shift, self.shift + self.extra - period
+        is_needed = before > 0 or after > 0
+        return self._replace(wrap=Wrap(period, max(before, 0), max(after, 0)) if is_needed else None)
+
     def moved(self, distance: int) -> "Span":
-        return self._replace(shift=self.shift + distance) if distance else self
+        return self.windows(1, distance) if distance else self
 
     def windows(self, stride: int, offset: int = 0, width: int = 1) -> "Span":
         """What is needed if index ``i`` needs ``width`` indices from ``i * stride + offset``."""
+        if stride == 1:
+            span = Span(self.shift + offset, self.extra - 1 + width, *self.motion)
+            if self.wrap is None:
+                return span
+            return span.wrapped(
+                self.wrap.period, self.wrap.before - offset, self.wrap.after + offset + width - 1
+            )
         scale = self.scale * stride
         return Span(
             self.shift * stride + offset,
@@ -104,18 +128,26 @@ class Span(NamedTuple):
 
     def clipped(self, length: int) -> "Span":
         """A fixed span cut to its axis, keeping at least one index; any other span as it is."""
-        if not self.is_fixed or 0 <= self.shift <= length - self.extra:
+        if self.wrap or not self.is_fixed or 0 <= self.shift <= length - self.extra:
             return self
         first = max(min(self.shift, length - 1), 0)
         return Span(first, min(max(self.shift + self.extra, first + 1), length) - first)
+
+    def moves_with(self, other: "Span") -> bool:
+        """Whether two spans have a `hull`."""
+        has_two_periods = self.wrap and other.wrap and self.wrap.period != other.wrap.period
+        return self.motion == other.motion and not has_two_periods
 
     def hull(self, other: "Span") -> "Span":
         """The least span that holds two of equal motion."""
         first = min(self.shift, other.shift)
         end = max(self.shift + self.extra, other.shift + other.extra)
-        return Span(first, end - first, *self.motion)
+        wrap = Wrap(*map(max, self.wrap, other.wrap)) if self.wrap and other.wrap else self.wrap or other.wrap
+        return Span(first, end - first, *self.motion, wrap)
 
     def holds(self, other: "Span") -> bool:
+        if other.wrap:
+            return self.moves_with(other) and self.hull(other) == self
         return self.motion == other.motion and 0 <= other.shift - self.shift <= self.extra - other.extra
 
 

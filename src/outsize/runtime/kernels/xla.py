@@ -125,7 +125,9 @@ def _structure(nest: LoopNest) -> Hashable:
         return numbers.setdefault(value, len(numbers)), value.shape, value.dtype
 
     def spans(box: Box) -> Hashable:
-        return tuple((*span[:4], tuple((name(v), factor) for v, factor in span.terms)) for span in box)
+        return tuple(
+            (*span[:4], span.wrap, tuple((name(v), factor) for v, factor in span.terms)) for span in box
+        )
 
     def accesses(pairs: Sequence[tuple[Value, Box]]) -> Hashable:
         return tuple((name(value), spans(box)) for value, box in pairs)
