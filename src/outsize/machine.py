@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 MIB = 2**20
+SEEK = 8192  # starting another run in a file costs as much as this many bytes
 
 
 class Rates(NamedTuple):

@@ -88,7 +88,10 @@ def test_local_indices_are_looked_up(name, dtype):
 @pytest.mark.parametrize("can_start_again", [True, False])
 def test_indices_that_turn_out_to_be_scattered(can_start_again, tmp_path):
     x, jitter = normal(2**19), integers(-(2**19), 2**19, 2**19)
-    f = lambda x, d: x[jittered(x, d)[: len(x) if can_start_again else 2**15] % len(x)]
+
+    def f(x, d):
+        return x[jittered(x, d)[: len(x) if can_start_again else 2**15] % len(x)]
+
     if can_start_again:
         assert moved(f, *on_disk((x, jitter)), budget="512KiB") < 26
     else:
@@ -131,14 +134,19 @@ def test_stations_read_only_their_chunks(chunks, tmp_path):
 def test_a_few_columns_read_little(order, tmp_path):
     np.save(tmp_path / "x.npy", np.asarray(normal(60, 40_000), order=order))
     chosen = np.array([39_999, 5, 20_000, 6, 50_000])
-    take = lambda x, genes: jnp.take(x, genes, 1)
+
+    def take(x, genes):
+        return jnp.take(x, genes, 1)
+
     assert moved(take, oz.open(tmp_path / "x.npy"), chosen, budget="2MiB") < 0.05
 
 
 @pytest.mark.sampled(1)
 @pytest.mark.parametrize("prepare", [lambda w: w, jnp.tanh])
 def test_only_the_chosen_experts_are_read(prepare):
-    layer = lambda w, chosen: jnp.einsum("d,kdh->h", jnp.arange(100.0), prepare(w)[chosen])
+    def layer(w, chosen):
+        return jnp.einsum("d,kdh->h", jnp.arange(100.0), prepare(w)[chosen])
+
     assert moved(layer, on_disk(normal(16, 100, 300)), np.array([11, 3]), budget="512KiB") < 0.14
 
 

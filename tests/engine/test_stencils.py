@@ -98,7 +98,9 @@ def test_gradients_of_steps_fuse(style):
 
 
 def test_a_long_loop_runs_in_equal_strips():
-    plan = check(looped(lambda u: 0.5 * u + 0.5 * jnp.pad(u, (1, 0))[:-1] + 1, 41), normal(100_003), budget="256KiB")
+    plan = check(
+        looped(lambda u: 0.5 * u + 0.5 * jnp.pad(u, (1, 0))[:-1] + 1, 41), normal(100_003), budget="256KiB"
+    )
     assert plan.bytes_written <= 4 * 400_012
 
 
@@ -160,7 +162,12 @@ def test_the_gradient_of_a_wave_keeps_few_of_its_states(steps):
             after = (2 * now - before + 0.5 * jnp.tanh(speed) ** 2 * curvature).at[1].add(jnp.cos(time))
             return (after, now), after[:12]
 
-        return (lax.scan(jax.checkpoint(step), (0 * speed + 0.1 * speed, speed), jnp.arange(steps, dtype=float))[1] ** 2).sum()
+        return (
+            lax.scan(jax.checkpoint(step), (0 * speed + 0.1 * speed, speed), jnp.arange(steps, dtype=float))[
+                1
+            ]
+            ** 2
+        ).sum()
 
     speed = normal(200_003)
     plan = check(jax.value_and_grad(misfit), speed, budget="1MiB")

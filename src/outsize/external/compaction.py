@@ -70,7 +70,8 @@ class _ByMask(ExternalOp):
 def _count(size: int, task: int, sources: Sequence[Source], sinks: Sequence[Sink]) -> None:
     lane = lane_at(task, sources[0].shape[:-1])
     counts = [
-        np.count_nonzero(read_rows(sources[0], lane, i * size, size)) for i in range(sinks[0].shape[-1] - 1)
+        int(np.count_nonzero(read_rows(sources[0], lane, i * size, size)))
+        for i in range(sinks[0].shape[-1] - 1)
     ]
     write_rows(sinks[0], lane, 0, np.cumsum([0, *counts], dtype=np.int64))
 

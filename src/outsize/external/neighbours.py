@@ -1,7 +1,7 @@
 """Gathers around scattered points, as in interpolation, which share one shuffle.
 
-The corners ``x[i, j]``, ``x[i, j + 1]``... have the same *roots* ``i`` and ``j``. Each gather partitions those
-roots by their place in the table, which makes its lookups local, and then puts its rows back in order. Equal
+The corners ``x[i, j]``, ``x[i, j + 1]``... have the same *roots* ``i`` and ``j``. Each gather partitions
+them by their place in the table, which makes its lookups local, and then puts its rows back in order. Equal
 work is merged, so there is one partition and one read of the table for all the corners.
 """
 
@@ -47,7 +47,7 @@ _SHORTEST_RUN = 64  # of the points of one batch in one bucket
 
 
 def _runs(starts: Source, batch: int) -> Iterator[tuple[int, slice]]:
-    """Yield where a batch's points of each bucket are in the partition, and in the batch once it is sorted."""
+    """Yield where a batch's points of each bucket are in the partition, and in the sorted batch."""
     firsts, ends = read_block(starts, (batch, 0), (2, starts.shape[1]))
     done = 0
     for bucket in np.flatnonzero(ends > firsts):

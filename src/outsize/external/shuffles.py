@@ -12,15 +12,15 @@ import numpy as np
 from jax.core import ShapedArray
 
 from outsize.external.base import ExternalOp, Stage, Traffic
+from outsize.external.lanes import read_rows, write_rows
 from outsize.external.sort import stable_order
 from outsize.ir.graph import Value
 from outsize.storage import Sink, Source
-from outsize.storage.blocks import read_block
 from outsize.tiling.reductions import accumulator_dtype
 
 LONG_ROW = 8192  # bytes that are worth a read of their own
 _INT64 = np.dtype(np.int64)
-_UPDATES = {
+UFUNCS = {
     "scatter-add": np.add,
     "scatter-sub": np.subtract,
     "scatter-mul": np.multiply,
@@ -33,15 +33,6 @@ def _batch(table: Value, memory: int) -> int:
     """Return how many rows a task handles at once."""
     row = table.size // table.shape[0] * max(table.dtype.itemsize, 4)
     return max(min(memory // (4 * row + 96), 2**26 // row), 1)
-
-
-def _rows(source: Source, first: int, count: int, dtype: np.dtype | None = None) -> np.ndarray:
-    count = min(count, source.shape[0] - first)
-    return read_block(source, (first, *[0] * (len(source.shape) - 1)), (count, *source.shape[1:]), dtype)
-
-
-def _put(sink: Sink, first: int, rows: np.ndarray) -> None:
-    sink.write((first, *[0] * (rows.ndim - 1)), rows)
 
 
 class _Buckets:
@@ -57,8 +48,8 @@ class _Buckets:
         counts, first = np.bincount(buckets), 0
         for bucket in np.flatnonzero(counts):
             part = slice(first, first + counts[bucket])
-            _put(self.numbers, self.cursors[bucket], numbers[part])
-            _put(self.payloads, self.cursors[bucket], payloads[part])
+            write_rows(self.numbers, (), self.cursors[bucket], numbers[part])
+            write_rows(self.payloads, (), self.cursors[bucket], payloads[part])
             self.cursors[bucket] += counts[bucket]
             first = part.stop
 
@@ -67,10 +58,10 @@ def _bucket(
     bucket: int, batch: int, starts: Source, numbers: Source, payloads: Source
 ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
     """Yield the records of a bucket a batch at a time, with rows numbered from the bucket's first."""
-    start, end = _rows(starts, bucket, 2).tolist()
+    start, end = read_rows(starts, (), bucket, 2).tolist()
     for first in range(start, end, batch):
         count = min(batch, end - first)
-        yield _rows(numbers, first, count) - bucket * batch, _rows(payloads, first, count)
+        yield read_rows(numbers, (), first, count) - bucket * batch, read_rows(payloads, (), first, count)
 
 
 @dataclass(frozen=True)
@@ -81,7 +72,7 @@ class _ByCoordinates(ExternalOp):
 
     def numbers(self, coordinates: Sequence[Source], first: int, batch: int) -> np.ndarray:
         """Return the flat numbers of a batch of rows, which are negative if a coordinate is."""
-        columns = [_rows(source, first, batch) for source in coordinates]
+        columns = [read_rows(source, (), first, batch) for source in coordinates]
         numbers, is_dropped = np.zeros(len(columns[0]), np.int64), np.zeros(len(columns[0]), bool)
         for column, length in zip(columns, self.lengths):
             numbers, is_dropped = numbers * length + column, is_dropped | (column < 0)
@@ -99,11 +90,16 @@ class _ByCoordinates(ExternalOp):
             numbers = self.numbers(coordinates, first, batch)
             met = np.bincount(numbers[numbers >= 0] // batch, minlength=len(counts))
             counts, visits = counts + met, visits + int(np.count_nonzero(met))
-        _put(sinks[0], 0, np.concatenate([[0], counts.cumsum(), [visits <= 2 * (len(counts) + len(firsts))]]))
+        write_rows(
+            sinks[0],
+            (),
+            0,
+            np.concatenate([[0], counts.cumsum(), [visits <= 2 * (len(counts) + len(firsts))]]),
+        )
 
 
 def _is_in_order(starts: Source) -> bool:
-    return bool(_rows(starts, starts.shape[0] - 1, 1)[0])
+    return bool(read_rows(starts, (), starts.shape[0] - 1, 1)[0])
 
 
 @dataclass(frozen=True)
@@ -145,12 +141,12 @@ class TakeRows(_ByCoordinates):
         distinct, inverse = np.unique(self.numbers(sources[1:], task * batch, batch), return_inverse=True)
         found = np.empty((len(distinct), *sinks[0].shape[1:]), sinks[0].dtype)
         sources[0].take(distinct, [0] * (found.ndim - 1), found)
-        _put(sinks[0], task * batch, np.take(found, inverse, 0))
+        write_rows(sinks[0], (), task * batch, np.take(found, inverse, 0))
 
     def _ask(self, batch: int, task: int, sources: Sequence[Source], sinks: Sequence[Sink]) -> None:
         starts, *coordinates = sources
         if not _is_in_order(starts):
-            requests = _Buckets(_rows(starts, 0, starts.shape[0]), batch, *sinks)
+            requests = _Buckets(read_rows(starts, (), 0, starts.shape[0]), batch, *sinks)
             for first in range(0, coordinates[0].shape[0], batch):
                 numbers = self.numbers(coordinates, first, batch)
                 requests.add(numbers, np.arange(first, first + len(numbers)))
@@ -159,8 +155,8 @@ class TakeRows(_ByCoordinates):
         starts, table, *requests = sources
         if not _is_in_order(starts):
             answers = _Buckets(np.arange(0, sinks[0].shape[0], batch), batch, *sinks)
-            for bucket in np.flatnonzero(np.diff(_rows(starts, 0, starts.shape[0] - 1))).tolist():
-                block = _rows(table, bucket * batch, batch, sinks[1].dtype)
+            for bucket in np.flatnonzero(np.diff(read_rows(starts, (), 0, starts.shape[0] - 1))).tolist():
+                block = read_rows(table, (), bucket * batch, batch, sinks[1].dtype)
                 for numbers, destinations in _bucket(bucket, batch, starts, *requests):
                     answers.add(destinations, np.take(block, numbers, 0))
 
@@ -168,10 +164,10 @@ class TakeRows(_ByCoordinates):
         starts, destinations, answers, *operands = sources
         if _is_in_order(starts):
             return self._fetch(batch, task, operands, sinks)
-        found = _rows(answers, task * batch, batch)
+        found = read_rows(answers, (), task * batch, batch)
         block = np.empty_like(found)
-        block[_rows(destinations, task * batch, batch) - task * batch] = found
-        _put(sinks[0], task * batch, block)
+        block[read_rows(destinations, (), task * batch, batch) - task * batch] = found
+        write_rows(sinks[0], (), task * batch, block)
 
 
 @dataclass(frozen=True)
@@ -219,27 +215,28 @@ class PutRows(_ByCoordinates):
             np.minimum.at(firsts, buckets, first + kept)
             np.maximum.at(ends, buckets, first + kept + 1)
         is_in_order = np.maximum(ends - firsts, 0).sum() <= 2.5 * total
-        _put(sinks[0], 0, np.concatenate([[0], counts.cumsum(), [is_in_order]]))
-        _put(sinks[1], 0, np.stack([firsts, ends], 1))
+        write_rows(sinks[0], (), 0, np.concatenate([[0], counts.cumsum(), [is_in_order]]))
+        write_rows(sinks[1], (), 0, np.stack([firsts, ends], 1))
 
     def _partition(self, batch: int, task: int, sources: Sequence[Source], sinks: Sequence[Sink]) -> None:
         starts, updates, *coordinates = sources
-        buckets = _Buckets(_rows(starts, 0, starts.shape[0]), batch, *sinks)
+        buckets = _Buckets(read_rows(starts, (), 0, starts.shape[0]), batch, *sinks)
         for first in () if _is_in_order(starts) else range(0, updates.shape[0], batch):
             numbers = self.numbers(coordinates, first, batch)
             kept = np.flatnonzero(numbers >= 0)
             is_long = sinks[1].shape != updates.shape
             buckets.add(
-                numbers[kept], first + kept if is_long else _rows(updates, first, batch, sinks[1].dtype)[kept]
+                numbers[kept],
+                first + kept if is_long else read_rows(updates, (), first, batch, sinks[1].dtype)[kept],
             )
 
     def _apply(self, batch: int, task: int, sources: Sequence[Source], sinks: Sequence[Sink]) -> None:
-        block = _rows(sources[4], task * batch, batch, sinks[0].dtype)
-        if self.scatter in _UPDATES:
+        block = read_rows(sources[4], (), task * batch, batch, sinks[0].dtype)
+        if self.scatter in UFUNCS:
             block = block.astype(accumulator_dtype(block.dtype), copy=False)
         for numbers, values in self._updates(batch, task, sources, sinks[0].dtype):
             _update(block, numbers, values, self.scatter)
-        _put(sinks[0], task * batch, block.astype(sinks[0].dtype, copy=False))
+        write_rows(sinks[0], (), task * batch, block.astype(sinks[0].dtype, copy=False))
 
     def _updates(
         self, batch: int, bucket: int, sources: Sequence[Source], dtype: np.dtype
@@ -256,14 +253,14 @@ class PutRows(_ByCoordinates):
             for numbers, found in _bucket(bucket, batch, starts, requests, payloads):
                 yield numbers, found if payloads.shape == updates.shape else at(found)
             return
-        start, end = _rows(ranges, bucket, 1)[0].tolist()
+        start, end = read_rows(ranges, (), bucket, 1)[0].tolist()
         for first in range(start, end, batch):
             numbers = self.numbers(coordinates, first, min(batch, end - first)) - bucket * batch
             if len(kept := np.flatnonzero((numbers >= 0) & (numbers < batch))):
                 is_long = payloads.shape != updates.shape
                 yield (
                     numbers[kept],
-                    at(first + kept) if is_long else _rows(updates, first, len(numbers), dtype)[kept],
+                    at(first + kept) if is_long else read_rows(updates, (), first, len(numbers), dtype)[kept],
                 )
 
 
@@ -277,10 +274,10 @@ def _update(block: np.ndarray, numbers: np.ndarray, values: np.ndarray, scatter:
     order = stable_order([numbers.astype(np.uint32)])
     numbers = numbers[order]
     firsts = np.flatnonzero(np.diff(numbers, prepend=-1))
-    if scatter not in _UPDATES:
+    if scatter not in UFUNCS:
         block[numbers[firsts]] = values[order[np.append(firsts[1:], len(order)) - 1]]
         return
-    apply = _UPDATES[scatter]
+    apply = UFUNCS[scatter]
     with np.errstate(all="ignore"):
         combined = (np.add if apply is np.subtract else apply).reduceat(values[order], firsts, 0, block.dtype)
         block[numbers[firsts]] = apply(block[numbers[firsts]], combined)

@@ -21,22 +21,22 @@ _COMPARISONS = {name: getattr(operator, name) for name in ("lt", "le", "gt", "ge
 
 
 class Piece(NamedTuple):
-    """The numbers ``start``, ``start + slope``... for ``count`` consecutive values of ``t``."""
+    """The numbers ``start``, ``start + slope``... for ``length`` consecutive values of ``t``."""
 
-    count: int
+    length: int
     start: int
     slope: int = 0
 
     @property
     def last(self) -> int:
-        return self.start + self.slope * (self.count - 1)
+        return self.start + self.slope * (self.length - 1)
 
     def part(self, first: int, end: int) -> "Piece":
         return Piece(end - first, self.start + self.slope * first, self.slope * (end - first > 1))
 
     def cut_at(self, *levels: int) -> Iterator["Piece"]:
         """Yield parts that each lie altogether below each level, or not at all."""
-        cuts = {0, self.count}
+        cuts = {0, self.length}
         for level in levels:
             if (self.start < level) != (self.last < level):
                 distance = level - 1 - self.start if self.slope > 0 else self.start - level
@@ -59,7 +59,7 @@ class Affine(NamedTuple):
 
 
 def _clamped(piece: Piece, most: int) -> Piece:
-    return piece if 0 <= piece.start <= most else Piece(piece.count, min(max(piece.start, 0), most))
+    return piece if 0 <= piece.start <= most else Piece(piece.length, min(max(piece.start, 0), most))
 
 
 def least(strides: Sequence[int], shape: Sequence[int]) -> int:
@@ -71,7 +71,7 @@ def _ascending(strides: Sequence[int], pieces: Sequence[Piece]) -> Affine:
     """Return a form whose first stride is positive, so that equal arrays have equal forms."""
     if next(filter(None, strides), 0) >= 0:
         return Affine(tuple(strides), tuple(pieces))
-    return Affine(tuple(-s for s in strides), tuple(Piece(p.count, p.last, -p.slope) for p in pieces[::-1]))
+    return Affine(tuple(-s for s in strides), tuple(Piece(p.length, p.last, -p.slope) for p in pieces[::-1]))
 
 
 def _linear(first: int, strides: Sequence[int], shape: Sequence[int]) -> Affine:
@@ -94,8 +94,8 @@ def _joined(pieces: Sequence[Piece]) -> tuple[Piece, ...]:
     for piece in pieces[1:]:
         before = joined[-1]
         slope = piece.start - before.last
-        if all(p.count == 1 or p.slope == slope for p in (before, piece)):
-            joined[-1] = Piece(before.count + piece.count, before.start, slope)
+        if all(p.length == 1 or p.slope == slope for p in (before, piece)):
+            joined[-1] = Piece(before.length + piece.length, before.start, slope)
         else:
             joined.append(piece)
     return tuple(joined)
@@ -103,13 +103,13 @@ def _joined(pieces: Sequence[Piece]) -> tuple[Piece, ...]:
 
 def _aligned(forms: Sequence[Affine]) -> Iterator[list[Piece]]:
     """Yield a piece of each form, for each range of ``t`` in which none of them breaks."""
-    ends = [list(itertools.accumulate(piece.count for piece in form.pieces)) for form in forms]
+    ends = [list(itertools.accumulate(piece.length for piece in form.pieces)) for form in forms]
 
     def within(form: Affine, own: list[int], first: int, end: int) -> Piece:
         if not any(form.strides):
             return Piece(end - first, form.pieces[0].start)
         piece, stop = next(pair for pair in zip(form.pieces, own) if pair[1] >= end)
-        return piece.part(first - stop + piece.count, end - stop + piece.count)
+        return piece.part(first - stop + piece.length, end - stop + piece.length)
 
     cuts = {end for form, own in zip(forms, ends) if any(form.strides) for end in own} or {1}
     for first, end in itertools.pairwise([0, *sorted(cuts)]):
@@ -117,12 +117,12 @@ def _aligned(forms: Sequence[Affine]) -> Iterator[list[Piece]]:
 
 
 def _sum(a: Piece, b: Piece, sign: int = 1) -> Piece:
-    return Piece(a.count, a.start + sign * b.start, a.slope + sign * b.slope)
+    return Piece(a.length, a.start + sign * b.start, a.slope + sign * b.slope)
 
 
 def _by_sign(a: Piece, b: Piece, choose: Callable[[Piece, Piece], Piece]) -> list[Piece]:
     """Apply ``choose`` to each part of two pieces in which they compare alike."""
-    ends = itertools.accumulate((part.count for part in _sum(a, b, -1).cut_at(0, 1)), initial=0)
+    ends = itertools.accumulate((part.length for part in _sum(a, b, -1).cut_at(0, 1)), initial=0)
     return [choose(a.part(*pair), b.part(*pair)) for pair in itertools.pairwise(ends)]
 
 
@@ -143,21 +143,21 @@ def _apply(name: str, pieces: list[Piece]) -> list[Piece] | None:
         case "add" | "sub", [a, b]:
             return [_sum(a, b, 1 if name == "add" else -1)]
         case "neg", [a]:
-            return [Piece(a.count, -a.start, -a.slope)]
+            return [Piece(a.length, -a.start, -a.slope)]
         case "abs", [a]:
-            return _apply("max", [a, Piece(a.count, -a.start, -a.slope)])
+            return _apply("max", [a, Piece(a.length, -a.start, -a.slope)])
         case "mul", [a, b] if not (a.slope and b.slope):
-            return [Piece(a.count, a.start * b.start, a.slope * b.start + b.slope * a.start)]
+            return [Piece(a.length, a.start * b.start, a.slope * b.start + b.slope * a.start)]
         case "rem", [a, b] if not b.slope:
             return _remainders(a, b.start)
         case "and" | "or", [a, b] if not (a.slope or b.slope):
-            return [Piece(a.count, a.start & b.start if name == "and" else a.start | b.start)]
+            return [Piece(a.length, a.start & b.start if name == "and" else a.start | b.start)]
         case "min" | "max", [a, b]:
             return _by_sign(a, b, min if name == "min" else max)
         case "select_n", [which, *cases] if not which.slope and 0 <= which.start < len(cases):
             return [cases[which.start]]
         case _, [a, b] if name in _COMPARISONS:
-            return _by_sign(a, b, lambda p, q: Piece(p.count, int(_COMPARISONS[name](p.start, q.start))))
+            return _by_sign(a, b, lambda p, q: Piece(p.length, int(_COMPARISONS[name](p.start, q.start))))
     return None
 
 
@@ -180,7 +180,7 @@ def _elementwise(name: str, forms: Sequence[Affine], shape: Sequence[int]) -> Af
     # Truth values must stay constant in each piece, so only equal ones are joined.
     if name in _COMPARISONS or name in ("and", "or"):
         runs = itertools.groupby(pieces, lambda piece: piece.start)
-        joined = tuple(Piece(sum(piece.count for piece in run), start) for start, run in runs)
+        joined = tuple(Piece(sum(piece.length for piece in run), start) for start, run in runs)
     else:
         joined = _joined(pieces)
     form = Affine(moving.pop() if moving else (0,) * len(shape), joined)

@@ -17,7 +17,7 @@ Reach = list[tuple[int, int]]  # along each axis, the least and the greatest off
 
 
 def inner_steps(graph: Graph, machine: Machine, stored: Container[Node]) -> set[Node]:
-    """Return the stencils that lead to all their ``stored`` users through a later step, while the rim is thin.
+    """Return the stencils that lead to all their ``stored`` users through a later step, with a thin rim.
 
     Each is dear and has several uses, but storing that later step serves as well as storing it.
     """

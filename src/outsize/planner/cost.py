@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from outsize.ir.graph import Value
 from outsize.ir.primitives import result_p, store_p
-from outsize.machine import Machine, Rates
+from outsize.machine import SEEK, Machine, Rates
 from outsize.planner.bounds import Access, KernelBody, TileOp
 from outsize.planner.locations import Location
 from outsize.planner.stages import Stages, find_stages
@@ -18,7 +18,6 @@ from outsize.tiling.rules import Kind
 from outsize.tiling.spans import Box, Span
 
 _CACHE_LINE = 64
-_SEEK = 8192  # starting another run in a file costs as much as this many bytes
 
 Sizes = Sequence[int]
 LoopIndices = tuple[int, ...]
@@ -161,7 +160,7 @@ class Transfer(NamedTuple):
             return nbytes, nbytes * rates.decode
         seek, rate = _CACHE_LINE, rates.copy
         if self.location.is_file:
-            seek, rate = _SEEK, rates.read if self.is_read else rates.write
+            seek, rate = SEEK, rates.read if self.is_read else rates.write
         spanned, stride = 1.0, 1  # in elements; a gap is either crossed or jumped, whichever is cheaper
         for axis in reversed(self.location.order or range(len(lengths))):
             spanned += (lengths[axis] - 1) * min(spanned + seek / self.itemsize, stride)

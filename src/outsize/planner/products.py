@@ -12,6 +12,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 
+from outsize.ir.editing import Users, users_of
 from outsize.ir.graph import Builder, Graph, Node, Policy, Value, rebuild, with_policies
 from outsize.ir.primitives import ELEMENTWISE
 from outsize.machine import Machine
@@ -50,14 +51,6 @@ def _has_short_rows(product: Node, machine: Machine) -> bool:
 
 def _has_softmax(values: Collection[Value]) -> bool:
     return any(value.node and value.node.name == "exp" for value in values)
-
-
-def _users(graph: Graph) -> dict[Value, list[Node]]:
-    users = defaultdict(list)
-    for node in graph.nodes:
-        for value in dict.fromkeys(node.inputs):
-            users[value].append(node)
-    return users
 
 
 class _Expanse:
@@ -108,14 +101,14 @@ class _Expanse:
         agrees = all(self.boxes.get(other, box) == box for other, box in op.operands)
         return op if agrees and self._is_plain(op) else None
 
-    def explore(self, users: Mapping[Value, list[Node]], kept: Collection[Value]) -> str | None:
+    def explore(self, users: Users, kept: Collection[Value]) -> str | None:
         """Find the reductions in which it ends. If it has other uses, say which."""
         waiting, every = list(self.boxes), frozenset(range(len(self.extents)))
         while waiting:
             value = waiting.pop()
             if value in kept:
                 return f"{value.node!r} is a result"
-            for node in users[value]:
+            for node in filter(None, users[value]):
                 if not (op := self._following(node, value)):
                     return f"{node!r} cannot follow it block by block"
                 result = op.results[0]
@@ -252,7 +245,7 @@ def _depths(graph: Graph, reductions: Collection[Node]) -> dict[Node, int]:
 
 
 def _expanses(graph: Graph, products: Sequence[Node], machine: Machine) -> Iterator[_Expanse]:
-    users, kept = _users(graph), set(graph.outputs)
+    users, kept = users_of(graph), set(graph.outputs)
     for product in products:
         expanse = _Expanse(product, machine)
         if reason := expanse.explore(users, kept):
@@ -359,18 +352,20 @@ def recompute_scores(plan: Plan) -> Graph | None:
     products = [n for n in graph.nodes if _expands(n, plan.machine) and not _has_short_rows(n, plan.machine)]
     if not (plan.scratch_bytes and products):
         return None
-    users = _users(graph)
+    users = users_of(graph)
     for product in products:
         values = set(product.outputs)
-        for node in graph.nodes[product.id :]:
-            if not (values.isdisjoint(node.inputs) or must_materialize(node) or node.policy is Policy.STEP):
-                values.update(node.outputs)
+        for later in graph.nodes[product.id :]:
+            if not (
+                values.isdisjoint(later.inputs) or must_materialize(later) or later.policy is Policy.STEP
+            ):
+                values.update(later.outputs)
         for value in values if _has_softmax(values) else ():
             node, location = value.node, plan.locations.get(value)
             if not (node and location and location.medium is Medium.DISK) or value in graph.outputs:
                 continue
             is_free = node.policy is Policy.MATERIALIZE and not (node.is_pinned or node.name == BOUNDARY)
-            is_tiled = all(user.policy is not Policy.STEP for user in users[value])
+            is_tiled = all(user and user.policy is not Policy.STEP for user in users[value])
             if is_free and is_tiled and sum(value in step.inputs for step in plan.steps) <= _MOST_REPEATS:
                 logger.debug("recomputing %r: it is far larger than what it is made from", node)
                 spilled.append(node)

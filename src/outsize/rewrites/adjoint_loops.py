@@ -7,7 +7,6 @@ there, and then the backward ones. A short loop is a single strip, and stores no
 
 import logging
 import operator
-from collections import defaultdict
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -16,10 +15,11 @@ import jax.numpy as jnp
 from jax import Array
 
 from outsize.ir.control_flow import LoopSignature, loop_signature
+from outsize.ir.editing import Users, users_of
 from outsize.ir.graph import ArrayFunction, Builder, Graph, Node, Replacement, Value, rebuild
 from outsize.rewrites.registry import RewriteContext, graph_rewrite
-from outsize.rewrites.strip_mining import Arrays, Index, in_strips, row_of, scan_times, strip
-from outsize.rewrites.strips import Step, best_strip, is_like, step_of, stored_bytes, total_bytes
+from outsize.rewrites.strip_mining import StepNumber, in_strips, row_of, scan_times, strip
+from outsize.rewrites.strips import StepCosts, best_strip, is_like, step_of, stored_bytes, total_bytes
 
 logger = logging.getLogger("outsize")
 
@@ -37,7 +37,9 @@ class _Pair:
     residuals: list[Value]
     steps: int
 
-    def _rows(self, operands: Arrays, carry: Arrays, first: Index) -> tuple[Arrays, list[Arrays]]:
+    def _rows(
+        self, operands: list[Array], carry: list[Array], first: StepNumber
+    ) -> tuple[list[Array], list[list[Array]]]:
         _, constants, _, scanned = _signature(self.forward).split(operands)
         return strip(
             self.forward,
@@ -54,8 +56,8 @@ class _Pair:
         loop = _signature(self.forward)
         is_wanted = [value not in self.residuals for value in self.forward.outputs[loop.carried :]]
 
-        def sweep(*operands: Array) -> Arrays:
-            def run(carry: Arrays, first: Index) -> tuple[Arrays, list[Arrays]]:
+        def sweep(*operands: Array) -> list[Array]:
+            def run(carry: list[Array], first: StepNumber) -> tuple[list[Array], list[list[Array]]]:
                 end, rows = self._rows(list(operands), carry, first)
                 return end, [[x for x, wanted in zip(row, is_wanted) if wanted] for row in rows]
 
@@ -67,10 +69,10 @@ class _Pair:
 
         return jax.jit(sweep)
 
-    def run_forward(self, *operands: Array) -> Arrays:
+    def run_forward(self, *operands: Array) -> list[Array]:
         return list(self._sweep(*operands))[: len(self.forward.outputs)]
 
-    def run_backward(self, *operands: Array) -> Arrays:
+    def run_backward(self, *operands: Array) -> list[Array]:
         """Takes the operands of both scans."""
         earlier, ahead, loop = (
             list(operands[: len(self.forward.inputs)]),
@@ -81,11 +83,11 @@ class _Pair:
         kept = list(self._sweep(*earlier))[len(self.forward.outputs) :]
         sources = list(zip(loop.split(self.backward.inputs)[3], scanned))
 
-        def run(carry: Arrays, first: Index) -> tuple[Arrays, list[Arrays]]:
+        def run(carry: list[Array], first: StepNumber) -> tuple[list[Array], list[list[Array]]]:
             origin = [row_of(x, first // self.steps) for x in kept] or ahead.split(earlier)[2]
             made = self._rows(earlier, origin, first)[1]
 
-            def rows(i: int) -> Arrays:
+            def rows(i: int) -> list[Array]:
                 return [
                     made[i][value.index - ahead.carried] if value in self.residuals else row_of(x, first + i)
                     for value, x in sources
@@ -96,10 +98,10 @@ class _Pair:
         return operator.add(*in_strips(self.backward, self.steps, start, run)[:2])
 
 
-def _pair(forward: Node, users: dict[Value, list[Node | None]], context: RewriteContext) -> _Pair | None:
+def _pair(forward: Node, users: Users, context: RewriteContext) -> _Pair | None:
     carried, length = _signature(forward).carried, forward.params["length"]
     stacks = [value for value in forward.outputs[carried:] if context.is_large(value.nbytes)]
-    residuals = [v for v in stacks if len(set(users[v])) == 1 and users[v][0] and users[v][0].name == "scan"]
+    residuals = [v for v in stacks if [user and user.name for user in users[v]] == ["scan"]]
     backward = users[residuals[0]][0] if residuals else None
     if backward is None or any(users[value][0] is not backward for value in residuals):
         return None
@@ -107,7 +109,7 @@ def _pair(forward: Node, users: dict[Value, list[Node | None]], context: Rewrite
     if not set(residuals).isdisjoint(constants + start):
         return None
     out, back = step_of(forward, context), step_of(backward, context)
-    if not (isinstance(out, Step) and isinstance(back, Step) and out.grid.shape == back.grid.shape):
+    if not (isinstance(out, StepCosts) and isinstance(back, StepCosts) and out.grid.shape == back.grid.shape):
         return None
     row = total_bytes(residuals) // length
     sweep = replace(out, stacked=out.stacked - row, written=2 * out.written)
@@ -138,12 +140,9 @@ def _pair(forward: Node, users: dict[Value, list[Node | None]], context: Rewrite
 @graph_rewrite
 def recompute_in_strips(graph: Graph, context: RewriteContext) -> Graph:
     scans = [node for node in graph.nodes if node.name == "scan"]
-    users: dict[Value, list[Node | None]] = defaultdict(list)
-    for user, values in (
-        (*((node, node.inputs) for node in graph.nodes), (None, graph.outputs)) if scans[1:] else ()
-    ):
-        for value in values:
-            users[value].append(user)
+    if len(scans) < 2:
+        return graph
+    users = users_of(graph)
     pairs: dict[Node, _Pair] = {}
     for node in scans:
         if node not in pairs and (pair := _pair(node, users, context)) and pair.backward not in pairs:

@@ -20,7 +20,7 @@ from outsize.rewrites.registry import Declined, Proposal, RewriteContext, rewrit
 from outsize.rewrites.windows import ONE_UPDATE
 from outsize.tiling.indexing import SCATTERS, Mode, applies_function, as_gather, others
 from outsize.tiling.reductions import accumulator_dtype
-from outsize.tiling.windows import Windows
+from outsize.tiling.windows import SlidingWindows
 
 
 def _strided(x: Array, axis: int, first: int, counts: Sequence[int], strides: Sequence[int]) -> Array:
@@ -36,7 +36,7 @@ def _strided(x: Array, axis: int, first: int, counts: Sequence[int], strides: Se
     for done, k in enumerate(moving[:-1]):
         step = math.gcd(*(strides[later] for later in moving[done + 1 :]))
         pair = counts[k], sum(reaches[done + 1 :]) // step + 1
-        x, unit = Windows(axis + done, pair, (abs(strides[k]) // unit, step // unit))(x), step
+        x, unit = SlidingWindows(axis + done, pair, (abs(strides[k]) // unit, step // unit))(x), step
     if backwards := [axis + at for at, k in enumerate(moving) if strides[k] < 0]:
         x = lax.rev(x, backwards)
     places = [*range(axis), *(axis + k for k in moving), *range(axis + len(counts), len(shape))]
@@ -67,7 +67,7 @@ class _Reading(NamedTuple):
         def part(piece: Piece | int) -> Array:
             if isinstance(piece, int):
                 return jnp.full((*x.shape[:axis], piece, *within, *x.shape[axis + 1 :]), fill, x.dtype)
-            return _strided(x, axis, piece.start, [piece.count, *within], [piece.slope, 1])
+            return _strided(x, axis, piece.start, [piece.length, *within], [piece.slope, 1])
 
         counts, strides = [shape[place] for place in self.strides], list(self.strides.values())
         first = sum(max(-stride, 0) * (count - 1) for stride, count in zip(strides, counts))
@@ -103,7 +103,7 @@ def _readings(
         most = length - width
         pieces: Sequence[Piece | int] = form.clamped(most).pieces
         if mode == Mode.FILL_OR_DROP:
-            pieces = [p if 0 <= p.start <= most else p.count for p in form.cut_at(0, most + 1)]
+            pieces = [p if 0 <= p.start <= most else p.length for p in form.cut_at(0, most + 1)]
         strides = {place: stride for place, stride in zip(batch, form.strides) if stride}
         readings.append(_Reading(pieces, int(width), strides, offsets.get(axis)))
     places = [place for reading in readings for place in reading.places]
@@ -161,7 +161,7 @@ def _is_one_to_one(readings: Sequence[_Reading], shape: Sequence[int]) -> bool:
         return False
     for pieces, width, strides, _ in readings:
         kept = [piece for piece in pieces if isinstance(piece, Piece)]
-        if len(kept) > 1 or any(piece.count > 1 and abs(piece.slope) < width for piece in kept):
+        if len(kept) > 1 or any(piece.length > 1 and abs(piece.slope) < width for piece in kept):
             return False
         reach = 0
         for stride, place in sorted((abs(stride), place) for place, stride in strides.items()):

@@ -4,6 +4,7 @@ import functools
 from dataclasses import dataclass
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.extend.core import jaxpr_as_fun
@@ -105,7 +106,7 @@ def _course(control: _Control, numbers: tuple[int, ...]) -> tuple[int, dict[int,
         turns, _ = lax.while_loop(
             lambda now: at(now[1], graph.outputs)[0] & (now[0] <= _MOST_COUNTED),
             lambda now: (now[0] + 1, at(now[1], news)),
-            (0, start),
+            (jnp.zeros((), int), start),
         )
         return turns, lax.scan(lambda state, _: (at(state, news), state), start, length=_MOST_UNROLLED)[1]
 

@@ -6,7 +6,7 @@ traced afresh, so a user's function of the same name is safe, and so is another 
 
 import functools
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -61,11 +61,11 @@ def _searches(call: LibraryCall) -> Spellings:
                 yield jax.vmap(search, (0, axis)), functools.partial(_search_each, search, axis)
 
 
-def _search_sorted_copy(search: ArrayFunction, table: Array, keys: Array) -> Array:
+def _search_sorted_copy(search: Callable[..., Array], table: Array, keys: Array) -> Array:
     return search(jnp.sort(table), keys)
 
 
-def _search_each(search: ArrayFunction, axis: int | None, tables: Array, keys: Array) -> Array:
+def _search_each(search: Callable[..., Array], axis: int | None, tables: Array, keys: Array) -> Array:
     return jnp.stack([search(table, keys if axis is None else keys[i]) for i, table in enumerate(tables)])
 
 
@@ -104,7 +104,7 @@ def _modes(call: LibraryCall) -> Spellings:
             yield function, functools.partial(_mode, axis, call.outputs)
 
 
-def _mode(axis: int | None, results: list[Value], x: Array) -> list[Array]:
+def _mode(axis: int | None, results: Sequence[Value], x: Array) -> list[Array]:
     ordered = jnp.sort(_by_lanes(x, axis))
     starts, _ = _run_edges(ordered, lambda a, b: (a != b) & ((a == a) | (b == b)))
     so_far = _positions(ordered) - lax.cummax(jnp.where(starts, _positions(ordered), 0), ordered.ndim - 1)

@@ -11,7 +11,7 @@ from outsize.ir.control_flow import loop_signature
 from outsize.ir.evaluation import dependents, evaluate
 from outsize.ir.graph import Node, Replacement, Value, inner_bytes
 from outsize.machine import MIB
-from outsize.rewrites.loop_stages import STREAMING, Stages, in_stages, row_bytes
+from outsize.rewrites.loop_stages import STREAMING, StagedBody, in_stages, row_bytes
 from outsize.rewrites.registry import Declined, Proposal, RewriteContext, rewrite
 
 _LOOKUPS = "gather", "dynamic_slice"
@@ -55,7 +55,7 @@ def batch_steps(node: Node, context: RewriteContext) -> Proposal:
     )
 
 
-def _most_steps(stages: Stages, lookups: list[Node], shared: int, context: RewriteContext) -> int:
+def _most_steps(stages: StagedBody, lookups: list[Node], shared: int, context: RewriteContext) -> int:
     """Return how many steps keep what they hand on in memory, and store no more than they share."""
     room = context.machine.small
     handed = {*stages.early_results, *stages.late_inputs, *(node.outputs[0] for node in lookups)}
@@ -74,7 +74,7 @@ def _pieces(lookup: Node) -> int:
     return math.prod(sizes[: last + 1]) if last and lookup.name == "dynamic_slice" else 0
 
 
-def _stored_bytes(stages: Stages) -> int:
+def _stored_bytes(stages: StagedBody) -> int:
     """Return the size, for one step, of the largest array that the batched stage may have to store."""
     nodes, sizes, totals = stages.nodes(stages.batched), [0], []
     for node in nodes:
@@ -97,7 +97,7 @@ def _summed(node: Node) -> int:
     return max((value.size for value in node.inputs), default=0) // max(node.outputs[0].size, 1)
 
 
-def _hoisted(stages: Stages, context: RewriteContext) -> list[Value]:
+def _hoisted(stages: StagedBody, context: RewriteContext) -> list[Value]:
     """Return what is the same at every step, but for large arrays that a pass can compute on its way."""
     return [
         value
@@ -109,7 +109,7 @@ def _hoisted(stages: Stages, context: RewriteContext) -> list[Value]:
 
 
 def _in_batches(
-    node: Node, stages: Stages, hoisted: list[Value], count: int, *operands: Array
+    node: Node, stages: StagedBody, hoisted: list[Value], count: int, *operands: Array
 ) -> list[Array]:
     given, length = dict(zip(stages.body.inputs, operands)), node.params["length"]
     fixed = {value: x for value, x in given.items() if value not in stages.varying}
@@ -120,7 +120,8 @@ def _in_batches(
         new, results = stages.run(fixed, dict(zip(stages.updates, old)), rows, size)
         return [new[value] for value in stages.updates], results
 
-    carry, parts = [given[value] for value in stages.updates], {}
+    carry = [given[value] for value in stages.updates]
+    parts: dict[int, list[Array]] = {}
     batches, rest = divmod(length, count)
     spans = [(0, count, batches), (length - rest, rest, 1)][: 1 + bool(rest)]
     for first, size, turns in spans[:: -1 if stages.reverse else 1]:

@@ -23,8 +23,7 @@ from outsize.rewrites.accesses import Windows, windows_of, with_sparse_sums
 from outsize.rewrites.registry import Declined, RewriteContext
 from outsize.tiling.indexing import SCATTERS
 
-Arrays = dict[Value, Array]
-Place = tuple[Value, int, int]  # is equal for accesses to the same rows
+RowsKey = tuple[Value, int, int]  # is equal for accesses to the same rows
 
 # A tile of these needs about a tile of each operand, or adds to a total.
 STREAMING = ELEMENTWISE | frozenset(
@@ -54,7 +53,7 @@ def _distinct(values: Iterable[Value]) -> list[Value]:
 
 
 @dataclass(frozen=True)
-class Stages:
+class StagedBody:
     """The values of a body, by the stage that gives them."""
 
     body: Graph
@@ -83,11 +82,13 @@ class Stages:
         used = [value for value in used if value in self.varying] + self.results
         return _distinct(v for v in used if not (v in self.batched or v in self.late or v in self.rows))
 
-    def touched(self, table: Value) -> dict[Place, Windows]:
+    def touched(self, table: Value) -> dict[RowsKey, Windows]:
         """Return one access to a table for each set of rows."""
         return {_place(windows): windows for windows in self.tables[table]}
 
-    def run(self, fixed: Arrays, carry: Arrays, stacks: Arrays, length: int) -> tuple[Arrays, list[Array]]:
+    def run(
+        self, fixed: dict[Value, Array], carry: dict[Value, Array], stacks: dict[Value, Array], length: int
+    ) -> tuple[dict[Value, Array], list[Array]]:
         """Return the carry and the stacked results after ``length`` steps, whose rows are in ``stacks``."""
         early = {old: x for old, x in carry.items() if old not in self.late}
         early, made = self._scan(fixed, early, stacks, self.early_results, length)
@@ -98,7 +99,8 @@ class Stages:
             _mapped(lambda row: evaluate(self.body, fixed | row, wanted, self._batchable), stacks, length),
         )
 
-        late, kept, slots = {old: x for old, x in carry.items() if old in self.late}, {}, {}
+        late, kept = {old: x for old, x in carry.items() if old in self.late}, {}
+        slots: dict[Node, Array] = {}
         for table in self.tables:
             kept[table], found = self._touched_rows(table, fixed, stacks, length)
             late[table] = carry[table].at[kept[table]].get(mode="clip", wrap_negative_indices=False)
@@ -122,12 +124,12 @@ class Stages:
         return [lax.gather(operands[0], starts, numbers, windows.sizes, mode=lax.GatherScatterMode.CLIP)]
 
     def _touched_rows(
-        self, table: Value, fixed: Arrays, stacks: Arrays, length: int
-    ) -> tuple[Array, dict[Place, Array]]:
+        self, table: Value, fixed: dict[Value, Array], stacks: dict[Value, Array], length: int
+    ) -> tuple[Array, dict[RowsKey, Array]]:
         """Return the distinct rows, sorted and padded with the length, and each window's place in them."""
         accesses = self.touched(table)
 
-        def starts(row: Arrays) -> list[Array]:
+        def starts(row: dict[Value, Array]) -> list[Array]:
             return [w.starts(evaluate(self.body, fixed | row, w.indices))[0][0] for w in accesses.values()]
 
         firsts = _mapped(starts, stacks, length)
@@ -138,13 +140,13 @@ class Stages:
 
     def _scan(
         self,
-        fixed: Arrays,
-        carry: Arrays,
-        stacks: Arrays,
+        fixed: dict[Value, Array],
+        carry: dict[Value, Array],
+        stacks: dict[Value, Array],
         wanted: list[Value],
         length: int,
         slots: Mapping[Node, Array] = {},
-    ) -> tuple[Arrays, Arrays]:
+    ) -> tuple[dict[Value, Array], dict[Value, Array]]:
         accesses = {windows.node: windows for group in self.tables.values() for windows in group}
         outputs = [*map(self.updates.__getitem__, carry), *wanted]
         used = between(self.body, {*fixed, *stacks}, outputs)[1]
@@ -166,15 +168,17 @@ class Stages:
         return dict(zip(carry, end)), dict(zip(wanted, made))
 
 
-def _place(windows: Windows) -> Place:
+def _place(windows: Windows) -> RowsKey:
     return windows.indices[0], windows.axes.index(0), windows.sizes[0]
 
 
-def _mapped(function: Callable[[Arrays], list[Array]], stacks: Arrays, length: int) -> list[Array]:
+def _mapped(
+    function: Callable[[dict[Value, Array]], list[Array]], stacks: dict[Value, Array], length: int
+) -> list[Array]:
     return jax.vmap(lambda *row: function(dict(zip(stacks, row[1:]))))(jnp.arange(length), *stacks.values())
 
 
-def in_stages(node: Node, context: RewriteContext) -> Stages | Declined:
+def in_stages(node: Node, context: RewriteContext) -> StagedBody | Declined:
     """Split a scan's body, unless work on a large array has to wait for the previous step."""
     loop = loop_signature(node.name, node.params)
     body = with_sparse_sums(flatten(loop.body), context.machine.large)
@@ -209,7 +213,7 @@ def in_stages(node: Node, context: RewriteContext) -> Stages | Declined:
             return Declined(f"its carry {table} is not used only by rows that are known beforehand")
         tables[table] = found
         versions |= {table, *(windows.node.outputs[0] for windows in found if windows.is_update)}
-    stages = Stages(
+    stages = StagedBody(
         body, rows, updates, body.outputs[loop.carried :], varying, batched, late, tables,
         node.params["reverse"],
     )  # fmt: skip

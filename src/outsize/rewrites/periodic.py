@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Sequence
 
+import jax
 from jax import Array
 
 from outsize.ir.graph import Node, Replacement, Value
@@ -75,6 +76,6 @@ def transposed_roll(node: Node, context: RewriteContext) -> Proposal:
         return rolled
 
     def added(x: Array, other: Array) -> Array:
-        return other + rolled.function(x)
+        return other + jax.tree.leaves(rolled.function(x))[0]
 
     return Replacement(added, [*(rolled.operands or ()), *others])

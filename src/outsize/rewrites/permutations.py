@@ -126,7 +126,7 @@ def undo_sorts(graph: Graph, context: RewriteContext) -> Iterator[Edit]:
         updates = found.node.inputs[2]
         is_sum = found.node.name == "scatter-add" and updates.shape == found.order.shape
         terms = _sparse_terms(updates, found.axis, False) if is_sum else None
-        if terms is not None and _SPARSE * sum(term.count for term in terms) < updates.shape[found.axis]:
+        if terms is not None and _SPARSE * sum(term.rank_count for term in terms) < updates.shape[found.axis]:
             yield _few_updates(found, terms)
         elif _is_long(found, context):
             yield _sorted_back(found)
@@ -156,7 +156,7 @@ def _sparse_terms(value: Value, axis: int, is_reversed: bool) -> list[RankAccess
     if node.name not in ("scatter-add", "dynamic_update_slice", "pad"):
         return None
     access = rank_access(node, axis) if is_filled(node.inputs[node.name == "pad"], 0) else None
-    return [access._replace(is_reversed=is_reversed)] if access and access.count else None
+    return [access._replace(is_reversed=is_reversed)] if access and access.rank_count else None
 
 
 def _few_updates(found: _Permuting, terms: Sequence[RankAccess]) -> Edit:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.typing import ArrayLike
 
 from outsize.ir.graph import Node, Value
 from outsize.rewrites.index_values import IndexValues
@@ -30,7 +31,7 @@ class RankAccess(NamedTuple):
     is_reversed: bool = False  # whether ranks count from the end
 
     @property
-    def count(self) -> int:
+    def rank_count(self) -> int:
         """How many ranks of each lane it touches."""
         return self.part.size * self.table.shape[self.axis] // self.table.size
 
@@ -40,7 +41,7 @@ class RankAccess(NamedTuple):
 
     def by_lanes(self, part: Array) -> Array:
         lanes = [n for axis, n in enumerate(self.table.shape) if axis != self.axis]
-        return part.transpose(self._order).reshape(*lanes, self.count)
+        return part.transpose(self._order).reshape(*lanes, self.rank_count)
 
     def as_part(self, x: Array) -> Array:
         x = x.reshape([self.part.shape[axis] for axis in self._order])
@@ -50,7 +51,7 @@ class RankAccess(NamedTuple):
         ranks = self.by_lanes(self.find(*indices)[0])
         return self.table.shape[self.axis] - 1 - ranks if self.is_reversed else ranks
 
-    def filled(self, part: Array, fill: object, *indices: Array) -> Array:
+    def filled(self, part: Array, fill: ArrayLike, *indices: Array) -> Array:
         """Return ``part``, with ``fill`` for the indices that are out of range and not clamped."""
         valid = self.find(*indices)[1]
         return part if valid is None else lax.select(valid, part, lax.full_like(part, fill))

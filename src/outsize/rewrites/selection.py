@@ -146,7 +146,7 @@ def select_ranks(graph: Graph, context: RewriteContext) -> Iterator[Edit]:
         # Reads of several results at the same indices share their ranks.
         distinct = {_place(read): read for read in reads}
         order = Order.STABLE if node.params["is_stable"] else Order.LOOSE
-        count = sum(read.access.count for read in distinct.values())
+        count = sum(read.access.rank_count for read in distinct.values())
         if selector := Selector.choose(key, axis, order, count, context):
             logger.debug("selection taken for %r: it is read at %d ranks", node, count)
             yield _selection(node, reads, list(distinct.values()), selector)
@@ -180,7 +180,7 @@ def reads_of(sort: Node, users: Users) -> list[SortRead] | None:
                 waiting.append((user.outputs[0], column, not is_reversed))
                 continue
             access = rank_access(user, axis) if user.name in ("slice", "dynamic_slice", "gather") else None
-            if not (access and access.count):
+            if not (access and access.rank_count):
                 return None
             reads.append(SortRead(column, user, access._replace(is_reversed=is_reversed)))
     return reads
@@ -205,7 +205,8 @@ def _unguarded(key: Value, axis: int) -> list[Value]:
     flags, x, fill = key.node.inputs
     if not (flags.node and fill.node and flags.node.name == fill.node.name == "broadcast_in_dim"):
         return [key]
-    flags, fill, axes = flags.node.inputs[0], fill.node.inputs[0], flags.node.params["broadcast_dimensions"]
+    axes = flags.node.params["broadcast_dimensions"]
+    flags, fill = flags.node.inputs[0], fill.node.inputs[0]
     is_by_lanes = tuple(axes) == tuple(range(key.ndim)) and flags.shape[axis] == 1 and flags.dtype == np.bool_
     return [x, flags, fill] if is_by_lanes and fill.ndim == 0 else [key]
 
@@ -253,13 +254,13 @@ def _selection(
     operands = list(
         dict.fromkeys([*guarded, *sort.inputs[1:], *(i for r in reads for i in r.access.indices)])
     )
-    ends = [0, *itertools.accumulate(read.access.count for read in distinct)]
+    ends = [0, *itertools.accumulate(read.access.rank_count for read in distinct)]
     spans = {_place(read): slice(*pair) for read, pair in zip(distinct, itertools.pairwise(ends))}
 
     def select(*arrays: Array) -> list[Array]:
         given = dict(zip(operands, arrays))
         x, *guard = (given[value] for value in guarded)
-        parts = [read.access.ranks(*map(given.get, read.access.indices)) for read in distinct]
+        parts = [read.access.ranks(*(given[i] for i in read.access.indices)) for read in distinct]
         ranks = jnp.concatenate(parts, -1).astype(rank_dtype(x.shape[axis]))
         found = selector.find(x, ranks)
         positions, elements = selector.locate(x, found)
@@ -279,8 +280,8 @@ def _selection(
         results = []
         for read in reads:
             part = read.access.as_part(column(read.column)[..., spans[_place(read)]])
-            fill = read.node.params.get("fill_value")
-            results.append(read.access.filled(part, fill, *map(given.get, read.access.indices)))
+            fill = read.node.params.get("fill_value", 0)
+            results.append(read.access.filled(part, fill, *(given[i] for i in read.access.indices)))
         return results
 
     return Edit([read.node.outputs[0] for read in reads], select, operands)

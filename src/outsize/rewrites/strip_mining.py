@@ -16,29 +16,33 @@ from outsize import meter
 from outsize.ir.control_flow import LoopSignature, loop_signature
 from outsize.ir.graph import Node, Replacement, Value, flatten
 from outsize.rewrites.registry import Declined, Proposal, RewriteContext, rewrite
-from outsize.rewrites.strips import SCOPE, Step, best_strip, is_like, step_of, stored_bytes
-from outsize.tiling.reach import depending_on
+from outsize.rewrites.strips import SCOPE, StepCosts, best_strip, is_like, step_of, stored_bytes
+from outsize.tiling.reach import dependents
 
 _MOST_UNCOUNTED_STEPS = 8  # of a while loop, which may end early in a strip
 _LIKELY_STEPS = 1000
 _MOST_JOINED = 8  # more parts would be stored, to be joined as a view
 _EFFORT = 10  # of planning an equation, by which the trials of other budgets are limited
 
-Arrays = list[Array]
-Index = Array | int
+StepNumber = Array | int
 
 
-def row_of(x: Array, index: Index) -> Array:
+def row_of(x: Array, index: StepNumber) -> Array:
     return x[index] if isinstance(index, int) else lax.dynamic_index_in_dim(x, index, 0, keepdims=False)
 
 
-def _if(condition: Array, new: Sequence[Array], old: Sequence[Array]) -> Arrays:
+def _if(condition: Array, new: Sequence[Array], old: Sequence[Array]) -> list[Array]:
     return [lax.select(condition, a, b) for a, b in zip(new, old)]
 
 
 def strip(
-    node: Node, steps: int, first: Index, constants: Arrays, carry: Arrays, rows: Callable[[int], Arrays]
-) -> tuple[Arrays, list[Arrays]]:
+    node: Node,
+    steps: int,
+    first: StepNumber,
+    constants: list[Array],
+    carry: list[Array],
+    rows: Callable[[int], list[Array]],
+) -> tuple[list[Array], list[list[Array]]]:
     """Run the steps of a scan from the index ``first``. Return the carry, and what each of them stacks.
 
     ``rows(i)`` gives the rows at ``first + i``. The last strip idles through the steps that it lacks, so that
@@ -64,17 +68,17 @@ def _stack(rows: Sequence[Array]) -> Array:
 def in_strips(
     node: Node,
     steps: int,
-    start: Arrays,
-    run: Callable[[Arrays, Index], tuple[Arrays, list[Arrays]]],
+    start: list[Array],
+    run: Callable[[list[Array], StepNumber], tuple[list[Array], list[list[Array]]]],
     keep: bool = False,
-) -> tuple[Arrays, Arrays, Arrays]:
+) -> tuple[list[Array], list[Array], list[Array]]:
     """Scan over the strips that ``run(carry, first)`` takes.
 
     Return the carry, the stacked results, and with ``keep`` the carry from which each strip started.
     """
     length = node.params["length"]
 
-    def turn(carry: Arrays, first: Index) -> tuple[Arrays, tuple[Arrays, Arrays]]:
+    def turn(carry: list[Array], first: StepNumber) -> tuple[list[Array], tuple[list[Array], list[Array]]]:
         end, rows = run(carry, first)
         return end, (list(map(_stack, zip(*rows))), carry if keep else [])
 
@@ -83,11 +87,12 @@ def in_strips(
         return end, stacks, []
     with jax.named_scope(SCOPE):
         firsts = steps * jnp.arange(-(-length // steps))
-        end, (stacks, kept) = lax.scan(turn, start, firsts, reverse=node.params["reverse"])
+        end, outputs = lax.scan(turn, start, firsts, reverse=node.params["reverse"])
+    stacks, kept = outputs
     return end, [x.reshape(len(x) * steps, *x.shape[2:])[:length] for x in stacks], kept
 
 
-def scan_times(node: Node, step: Step) -> dict[int, float]:
+def scan_times(node: Node, step: StepCosts) -> dict[int, float]:
     """Return the time of a scan for each length of strip. With 1 it stays as it is."""
     loop, length = loop_signature(node.name, node.params), node.params["length"]
     times = step.times(length)
@@ -104,17 +109,17 @@ def scan_in_strips(node: Node, context: RewriteContext) -> Proposal:
     """Local steps on a large carry fuse, as many in each pass as their rim allows."""
     loop, length = loop_signature(node.name, node.params), node.params["length"]
     step = step_of(node, context) if length else None
-    if not isinstance(step, Step):
+    if not isinstance(step, StepCosts):
         return step
     times = scan_times(node, step)
     steps = best_strip(times)
     if steps == 1 < length:
         return Declined("a rim would cost more than it saves")
 
-    def scan(*operands: Array) -> Arrays:
+    def scan(*operands: Array) -> list[Array]:
         _, constants, start, scanned = loop.split(operands)
 
-        def run(carry: Arrays, first: Index) -> tuple[Arrays, list[Arrays]]:
+        def run(carry: list[Array], first: StepNumber) -> tuple[list[Array], list[list[Array]]]:
             return strip(
                 node, steps, first, constants, carry, lambda i: [row_of(x, first + i) for x in scanned]
             )
@@ -134,22 +139,22 @@ def _is_counted(loop: LoopSignature, grid: Value) -> bool:
     old = body.inputs[loop.constants :]
     late = {i for i, value in enumerate(old) if is_like(value, grid)}
     for _ in old:
-        varying = depending_on(body, [old[i] for i in late])
+        varying = dependents(body, [old[i] for i in late])
         late |= {i for i, value in enumerate(body.outputs) if value in varying}
     tested = [condition.inputs[loop.condition_constants + i] for i in late]
-    return condition.outputs[0] not in depending_on(condition, tested)
+    return condition.outputs[0] not in dependents(condition, tested)
 
 
-def _while_in_strips(loop: LoopSignature, steps: int, is_counted: bool, *operands: Array) -> Arrays:
+def _while_in_strips(loop: LoopSignature, steps: int, is_counted: bool, *operands: Array) -> list[Array]:
     tested, constants, start, _ = loop.split(operands)
     assert loop.condition
     condition, body = jaxpr_as_fun(loop.condition), jaxpr_as_fun(loop.body)
     meter.count(effort=_EFFORT * steps * len(loop.body.eqns))
 
-    def test(carry: Arrays) -> Array:
+    def test(carry: list[Array]) -> Array:
         return condition(*tested, *carry)[0]
 
-    def counted(carry: Arrays) -> Arrays:
+    def counted(carry: list[Array]) -> list[Array]:
         carry = body(*constants, *carry)
         for _ in range(steps - 1):
             carry = _if(test(carry), body(*constants, *carry), carry)
@@ -157,7 +162,7 @@ def _while_in_strips(loop: LoopSignature, steps: int, is_counted: bool, *operand
 
     # A test that needs a whole pass is known too late to stop a strip. So each strip runs on, and keeps its
     # start, from which the last one is run again for the right number of steps.
-    def ahead(state: tuple[Array, Arrays, Arrays]) -> tuple[Array, Arrays, Arrays]:
+    def ahead(state: tuple[Array, list[Array], list[Array]]) -> tuple[Array, list[Array], list[Array]]:
         carry, going, passed = state[2], jnp.array(True), jnp.int32(1)
         for _ in range(steps):
             carry = body(*constants, *carry)
@@ -180,7 +185,7 @@ def while_in_strips(node: Node, context: RewriteContext) -> Proposal:
     loop = loop_signature(node.name, node.params)
     assert loop.condition
     step = None if loop.condition.out_avals[0].shape else step_of(node, context)
-    if not isinstance(step, Step):
+    if not isinstance(step, StepCosts):
         return step
     # Steps are also taken after the test has failed, and a loop among them might then never end.
     if any(inner.name == "while" for part in (loop.body, loop.condition) for inner in flatten(part).nodes):

@@ -10,20 +10,20 @@ from dataclasses import dataclass
 from jax import lax
 
 from outsize.ir.control_flow import loop_signature
+from outsize.ir.evaluation import dependents
 from outsize.ir.graph import Builder, Graph, Node, Value, flatten, rebuild, same_type
-from outsize.machine import MIB, Machine
+from outsize.machine import MIB, SEEK, Machine
 from outsize.rewrites.registry import Declined, RewriteContext, apply_rewrites
-from outsize.tiling.reach import depending_on, rim
+from outsize.tiling.reach import rim
 from outsize.tiling.rules import summed, tiling_of
 
 SCOPE = "outsize_strips"  # marks the loops over strips, which are not cut again
 _MOST_STEPS, _MOST_NODES = 40, 1200  # of a strip, since each has to be compiled
-_SEEK = 8192  # starting another run in a file costs as much as this many bytes
 _UPDATES = "dynamic_update_slice", "scatter"
 
 
 @dataclass(frozen=True)
-class Step:
+class StepCosts:
     """The costs of one step of a loop. Sizes are in bytes."""
 
     machine: Machine
@@ -42,7 +42,7 @@ class Step:
         read, written = self.read + steps * self.scanned, self.written + steps * self.stacked
         share = min(machine.working / machine.cores, 64 * MIB) / (read + written + self.grid.nbytes / 2)
         best = math.inf
-        for last in (axis for axis, rim in enumerate(self.rims) if rim < math.inf):
+        for last in (axis for axis, width in enumerate(self.rims) if width < math.inf):
             outer = [axis for axis in range(last) if self.rims[axis] < math.inf and shape[axis] > 1]
             volume = share * math.prod(shape[axis] for axis in (*outer, last))
             for stretch in (1, 3, 9) if outer else (1,):  # long rows make long runs in a file
@@ -53,7 +53,7 @@ class Step:
                     continue
                 growth = math.prod(sides.values()) / math.prod(inner.values())
                 run = inner[last] * math.prod(shape[last + 1 :]) * itemsize
-                seeking = min(_SEEK, machine.untiled / 8) / run * (math.prod(shape[:last]) > 1)
+                seeking = min(SEEK, machine.untiled / 8) / run * (math.prod(shape[:last]) > 1)
                 moving = machine.seconds(read=read * (growth + seeking), written=written * (1 + seeking))
                 best = min(best, moving + machine.seconds(operations=steps * self.work * (1 + growth) / 2))
         return best
@@ -84,7 +84,7 @@ def stored_bytes(values: Iterable[Value]) -> int:
     return total_bytes(v for v in values if not (v.node and v.node.name == "broadcast_in_dim"))
 
 
-def step_of(node: Node, context: RewriteContext) -> Step | Declined | None:
+def step_of(node: Node, context: RewriteContext) -> StepCosts | Declined | None:
     """Return the costs of a loop's step, if that is local and its carry is large."""
     loop = loop_signature(node.name, node.params)._replace(condition_constants=0)
     carry, machine = node.outputs[: loop.carried], context.machine
@@ -101,9 +101,9 @@ def step_of(node: Node, context: RewriteContext) -> Step | Declined | None:
         return Declined("it updates its carry in place")
     body = apply_rewrites(_on_computed(body, old), RewriteContext(machine, constants=body.constants))
     sources, results = [old[i] for i in large], [body.outputs[i] for i in large]
-    varying = depending_on(body, sources)
+    varying = dependents(body, sources)
     totals = [value for i, value in enumerate(old) if i not in large and body.outputs[i] in varying]
-    if not depending_on(body, totals).isdisjoint(results):
+    if not dependents(body, totals).isdisjoint(results):
         return Declined("each step needs a total from the step before")
     rims = [rim(body, results, sources, axis) for axis in range(-grid.ndim, 0)]
     if min(rims, default=math.inf) == math.inf:
@@ -113,7 +113,7 @@ def step_of(node: Node, context: RewriteContext) -> Step | Declined | None:
     if not any(0 < rim < math.inf for rim in rims) and (stacked or any(summed(n) > 1 for n in body.nodes)):
         return None  # it is no stencil, nor a few steps on each element
     work = sum(tiling_of(inner).work for inner in body.nodes)
-    return Step(machine, grid, rims, read, written, scanned, stacked, work, len(body.nodes))
+    return StepCosts(machine, grid, rims, read, written, scanned, stacked, work, len(body.nodes))
 
 
 def _is_patched(new: Value, old: Value) -> bool:

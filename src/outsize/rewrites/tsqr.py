@@ -19,7 +19,7 @@ def _is_large(node: Node, context: RewriteContext) -> bool:
 
 
 class RowBlocks(NamedTuple):
-    """The rows of a tall matrix below its top square, cut into ``count`` blocks.
+    """The rows of a tall matrix below its top square, cut into ``number`` blocks.
 
     Householder's method takes its signs from the top rows. They enter the last factorisation as they are, and
     the others only rotated, so it makes the choices that it would on the whole matrix.
@@ -27,7 +27,7 @@ class RowBlocks(NamedTuple):
 
     top: int
     height: int
-    count: int
+    number: int
 
     @classmethod
     def of(cls, matrix: Value, context: RewriteContext) -> Self | None:
@@ -42,8 +42,8 @@ class RowBlocks(NamedTuple):
 
     def blocks(self, a: Array) -> Array:
         *batch, rows, columns = a.shape
-        padding = [(0, 0)] * len(batch) + [(0, self.top + self.count * self.height - rows), (0, 0)]
-        return jnp.pad(a[..., self.top :, :], padding).reshape(*batch, self.count, self.height, columns)
+        padding = [(0, 0)] * len(batch) + [(0, self.top + self.number * self.height - rows), (0, 0)]
+        return jnp.pad(a[..., self.top :, :], padding).reshape(*batch, self.number, self.height, columns)
 
     def shortened(self, a: Array, *others: Array) -> list[Array]:
         """Return a shorter matrix with the R of ``a``, and other matrices with their rows rotated alike."""

@@ -2,8 +2,8 @@
 
 import math
 
-import numpy as np
-
+from outsize.external.lanes import read_rows
+from outsize.external.shuffles import UFUNCS
 from outsize.ir.graph import Value
 from outsize.runtime import arrays
 from outsize.runtime.arrays import Stored, as_source
@@ -12,36 +12,26 @@ from outsize.storage.blocks import host_dtype, read_block
 from outsize.storage.raw import RawSink
 from outsize.storage.updating import update_windows
 
-_COMBINE = {
-    "scatter": None,
-    "scatter-add": np.add,
-    "scatter-sub": np.subtract,
-    "scatter-mul": np.multiply,
-    "scatter-min": np.minimum,
-    "scatter-max": np.maximum,
-}
 _BYTES_PER_RUN = 80  # of the offsets and lists that say where runs go
 
 
 def patch(array: RawSink, primitive: str, parts: Stored, corners: Stored, nbytes: int) -> None:
     """Apply what `planner.patching` made of an update, holding about ``nbytes`` at a time."""
     places, values = as_source(corners), as_source(parts)
-    if primitive not in _COMBINE:
+    if not primitive.startswith("scatter"):
         return arrays.copy(values, array, nbytes, read_block(places, [0], places.shape).tolist())
     each = 3 * values.nbytes // values.shape[0] + _BYTES_PER_RUN * math.prod(values.shape[1:-1])
     count = max(nbytes // each, 1)
     for first in range(0, values.shape[0], count):
-        batch = _rows(places, first, count), _rows(values, first, count, array.dtype)
-        update_windows(array, *batch, _COMBINE[primitive])
+        batch = read_rows(places, (), first, count), read_rows(values, (), first, count, array.dtype)
+        update_windows(array, *batch, UFUNCS.get(primitive))
 
 
 def with_rows_kept(source: Source, value: Value, count: int) -> Source:
     """Return a source with the same contents, whose first ``count`` rows are in memory."""
-    head, rest = MemorySource(_rows(source, 0, count, value.dtype), source.name), source.shape[0] - count
+    head, rest = (
+        MemorySource(read_rows(source, (), 0, count, value.dtype), source.name),
+        source.shape[0] - count,
+    )
     parts = [head, views.sliced(source, count, rest)]
     return views.Concatenation(parts, 0, host_dtype(value.dtype)) if rest else head
-
-
-def _rows(source: Source, first: int, count: int, dtype: np.dtype | None = None) -> np.ndarray:
-    shape = min(count, source.shape[0] - first), *source.shape[1:]
-    return read_block(source, [first] + [0] * (len(shape) - 1), shape, dtype)

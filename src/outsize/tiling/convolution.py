@@ -99,7 +99,7 @@ def is_short_filter(node: Node) -> bool:
 
 
 def _sum_of_taps(node: Node, shape: Sequence[int], x: Array, kernel: Array, dtype: DType) -> Array:
-    """Return a short filter of a padded tile as a sum of slices, which is far faster than XLA's convolution."""
+    """Return a short filter of a padded tile as a sum of slices, far faster than XLA's convolution."""
     image_axes, kernel_axes, result_axes = node.params["dimension_numbers"]
     wide = accumulator_dtype(np.dtype(dtype))
     x, kernel, terms = x.astype(wide), kernel.astype(wide).transpose(kernel_axes), []

@@ -1,8 +1,8 @@
 """Thin parts of a padded or joined array: edges, boundary conditions and point sources.
 
 In ``concatenate([u[1:2], u])``, only the tiles that hold index 0 need the first part, and those hold row 1 of
-``u`` anyway. So a thin part is computed whole, under a `Guard`, from the tile of ``u`` that is at hand. In all
-other tiles it is computed from the wrong rows, and not used.
+``u`` anyway. So a thin part is computed whole, under a `Guard`, from the tile of ``u`` that is at hand. In
+all other tiles it is computed from the wrong rows, and not used.
 """
 
 from collections.abc import Sequence
@@ -44,7 +44,7 @@ class Guard(NamedTuple):
     place: range
 
     def around(self, rows: Span, period: int) -> Span | None:
-        """Return a span that holds the fixed ``rows`` in all those tiles, if they are near, modulo ``period``."""
+        """Return a span with the fixed ``rows`` in all those tiles, if they are near modulo ``period``."""
         span, first, count = self.span, self.place.start, len(self.place)
         distance = rows.shift - first
         if abs(distance) > THIN:

@@ -98,10 +98,10 @@ def _product(
 ) -> Array:
     kept = [axis for axis in range(terms.ndim) if axis not in axes]
     batch = [axis for axis in kept if axis in pairing]
-    numbers = tuple((side, [pairing.index(axis) for axis in side]) for side in (axes, batch))
+    numbers = (axes, list(map(pairing.index, axes))), (batch, list(map(pairing.index, batch)))
 
-    def dot(*sides: Array) -> Array:
-        return lax.dot_general(*sides, numbers, precision, preferred_element_type=terms.dtype)
+    def dot(left: Array, right: Array) -> Array:
+        return lax.dot_general(left, right, numbers, precision, preferred_element_type=terms.dtype)
 
     sides = terms.astype(values.dtype), values
     made = widening.on_any_platform(dot, sides, terms.dtype, lambda s: widening.for_matmul(s, numbers))

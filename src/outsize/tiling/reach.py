@@ -3,19 +3,11 @@
 import math
 from collections.abc import Collection, Sequence
 
+from outsize.ir.evaluation import dependents
 from outsize.ir.graph import Graph, Value
 from outsize.tiling.periodic import is_local
 from outsize.tiling.rules import LONGEST_RECOMPUTED_SUM, summed, tiling_of
 from outsize.tiling.spans import Box, Span, UnrelatedLoops, looped, whole
-
-
-def depending_on(graph: Graph, values: Collection[Value]) -> set[Value]:
-    """Return some values, and all those that are computed from them."""
-    found = set(values)
-    for node in graph.nodes:
-        if not found.isdisjoint(node.inputs):
-            found.update(node.outputs)
-    return found
 
 
 def rim(graph: Graph, results: Sequence[Value], sources: Collection[Value], axis: int) -> float:
@@ -24,7 +16,7 @@ def rim(graph: Graph, results: Sequence[Value], sources: Collection[Value], axis
     It is 2 for ``u[:-2] + u[2:]``, and infinite where tiles of the sources would not do. The axis is counted
     from the end. Thin edges are taken to come from nearby, so this is an estimate.
     """
-    varying, edges = depending_on(graph, sources), 0
+    varying, edges = dependents(graph, sources), 0
     needed: dict[Value, Box] = {}
 
     def ask(value: Value, box: Box) -> None:

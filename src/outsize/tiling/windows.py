@@ -20,11 +20,11 @@ _MOST_UNROLLED = 16
 
 
 @dataclass(frozen=True)
-class Windows:
+class SlidingWindows:
     """Replaces ``axis`` by two: ``result[i, j] = x[i * strides[0] + j * strides[1]]``, for positive strides.
 
     The axis is just long enough. A hundred frames of 256, a hop of 128 apart, are
-    ``Windows(0, (100, 256), (128, 1))``.
+    ``SlidingWindows(0, (100, 256), (128, 1))``.
     """
 
     axis: int
@@ -55,7 +55,7 @@ ad.deflinear2(windows_p, lambda cotangent, x, *, windows: [overlap_add_p.bind(co
 
 @rule("windows")
 def sliding(node: Node) -> Tiling:
-    windows: Windows = node.params["windows"]
+    windows: SlidingWindows = node.params["windows"]
     axis, shape = windows.axis, node.outputs[0].shape
 
     def covered(domain: Domain) -> Span:
@@ -103,7 +103,7 @@ def _added(x: Array, axis: int, strides: Sequence[int]) -> Array:
 
 @rule("overlap_add")
 def overlap_add(node: Node) -> Tiling:
-    windows: Windows = node.params["windows"]
+    windows: SlidingWindows = node.params["windows"]
     axis, shape = windows.axis, node.outputs[0].shape
     (count, width), (hop, step) = windows.counts, windows.strides
     spread = (width - 1) * step + 1

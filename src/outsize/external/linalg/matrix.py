@@ -11,7 +11,7 @@ import numpy as np
 from outsize.external.linalg.blas import conjugate
 from outsize.storage import Sink, Source
 
-Order = Literal["C", "F"]
+MemoryOrder = Literal["C", "F"]
 _SHARE = 0.9  # of a task's memory that holds tiles; the rest is for vectors and for BLAS's own buffers
 
 
@@ -62,7 +62,7 @@ class Matrix:
         return replace(self, rows=self.rows[rows], columns=self.columns[columns])
 
     @property
-    def order(self) -> Order:
+    def order(self) -> MemoryOrder:
         """The order in which a tile is read fastest."""
         axes = self.source.layout.order if self.source else ()
         is_by_columns = self.height is not None or (len(axes) > 1 and axes[-1] == len(axes) - 2)
@@ -75,7 +75,7 @@ class Matrix:
         edges = [0, *range(first, count, self.height), count] if count else []
         return list(itertools.starmap(slice, itertools.pairwise(edges)))
 
-    def read(self, order: Order | None = None) -> np.ndarray:
+    def read(self, order: MemoryOrder | None = None) -> np.ndarray:
         return self.read_into(np.empty(self.shape, self.dtype, order or self.order))
 
     def read_into(self, tile: np.ndarray) -> np.ndarray:

@@ -140,6 +140,7 @@ def _try_loading(kernels: Sequence[ExportedKernels]) -> str | None:
     for exported in kernels:
         if exported.unstable:
             return f"it calls {', '.join(sorted(exported.unstable))}, which may differ between versions"
-        for data in (*exported.tiles.values(), *exported.merges.values()):
+        legs = [leg.code for legs in exported.tiles.values() for leg in legs]
+        for data in (*legs, *exported.merges.values()):
             export.load(data)
     return None

@@ -6,7 +6,7 @@ whatever later ones need of it, so nothing is computed twice, and an index agree
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -20,7 +20,7 @@ from outsize.ir.interpreter import bind
 from outsize.planner.plan import Pass
 from outsize.runtime.grid import Point
 from outsize.runtime.kernels.base import Kernel, KernelSet, Tile, kernel_builder
-from outsize.runtime.kernels.xla import Traceable, TracedKernels, _Compiled
+from outsize.runtime.kernels.xla import CompiledKernel, Traceable, TracedKernels
 from outsize.tiling.lookups import fetch_p
 from outsize.tiling.rules import State
 
@@ -45,7 +45,7 @@ class Leg(NamedTuple):
 
 class PausingKernel(Kernel):
     def __init__(self, legs: Iterable[Leg]) -> None:
-        self._legs = [leg._replace(code=_Compiled(*leg.code)) for leg in legs]
+        self._legs = [leg._replace(code=CompiledKernel(*leg.code)) for leg in legs]
         self.has_carries = self._legs[0].code.has_carries
         self._tables = {fetch.table for leg in self._legs for fetch in leg.fetches}
         self._memory = max(fetch.memory for leg in self._legs for fetch in leg.fetches)
@@ -84,7 +84,8 @@ def _by_leg(
         earliest.update(dict.fromkeys(eqn.outvars, after + (eqn.primitive is fetch_p)))
     final = max(earliest.values())
     first_use = {var: final for var in results if not isinstance(var, Literal)}
-    last_use, legs = dict(first_use), {leg: [] for leg in range(final + 1)}  # type: ignore[var-annotated]
+    last_use = dict(first_use)
+    legs: dict[int, list[JaxprEqn]] = {leg: [] for leg in range(final + 1)}
     for eqn in reversed(eqns):
         uses = [first_use[var] for var in eqn.outvars if var in first_use] + [final] * bool(eqn.effects)
         if eqn.primitive is fetch_p:
@@ -111,25 +112,26 @@ def _leg_function(jaxpr: ClosedJaxpr, known: list[Var], eqns: list[JaxprEqn], re
         given = set(jax.tree.leaves(jax.tree.map(id, results)))
 
         def read(atom: Any) -> Any:
-            return np.asarray(atom.val, atom.aval.dtype) if isinstance(atom, Literal) else values[atom]
+            return np.asarray(atom.val, _type(atom).dtype) if isinstance(atom, Literal) else values[atom]
 
         for eqn in eqns:
             for var, array in zip(eqn.outvars, bind(eqn, list(map(read, eqn.invars)))):
                 # XLA would compute a float anew for each use, and might round it differently.
-                is_shared = id(var) in given and var.aval.dtype.kind in "fV"
+                is_shared = id(var) in given and _type(var).dtype.kind in "fV"
                 values[var] = lax.optimization_barrier(array) if is_shared else array
         return jax.tree.map(read, results)
 
     return leg
 
 
-def cut(function: Any, types: Sequence[Any]) -> list[Leg]:
+def cut(function: Callable[..., object], types: Sequence[Any]) -> list[Leg]:
     """Return the legs of a kernel that takes positions, carries and tiles of these types."""
     traced, shapes = jax.make_jaxpr(function, return_shape=True)(*types)
-    jaxpr = compat.closed(traced)
+    jaxpr, structure = compat.closed(traced), jax.tree.structure(shapes)
     eqns, arguments = jaxpr.jaxpr.eqns, jaxpr.jaxpr.invars
     tiles = arguments[len(arguments) - len(types[2:]) :]
-    origins = {var: i for i, var in enumerate(tiles)}  # the tile that a table's stand-in was cropped from
+    # The tile that a table's stand-in was cropped from.
+    origins: dict[Var | Literal, int] = {var: i for i, var in enumerate(tiles)}
     for eqn in eqns:
         if eqn.invars and not isinstance(eqn.invars[0], Literal) and eqn.invars[0] in origins:
             origins.update(dict.fromkeys(eqn.outvars, origins[eqn.invars[0]]))
@@ -141,7 +143,7 @@ def cut(function: Any, types: Sequence[Any]) -> list[Leg]:
         own = [eqn for eqn in own if eqn.primitive is not fetch_p]
         kept = [var for eqn in own for var in eqn.outvars if last_use.get(var, 0) > number]
         numbers = [eqn.invars[1] for eqn in fetching]
-        results = (numbers, kept) if fetching else jax.tree.structure(shapes).unflatten(jaxpr.jaxpr.outvars)
+        results = (numbers, kept) if fetching else jax.tree.unflatten(structure, jaxpr.jaxpr.outvars)
         taken = [*types[:2], *map(_type, known[len(arguments) - len(tiles) :])]
         fetches = [
             Fetch(origins[eqn.invars[0]], eqn.params["row"], eqn.params["memory"], _nbytes(eqn.outvars))

@@ -29,7 +29,7 @@ SETTINGS = "jax_enable_x64", "jax_default_matmul_precision", "jax_threefry_parti
 Traceable = tuple[Callable[..., Any], Sequence[Any]]  # a JAX function, and pytrees of its arguments' types
 
 
-class _Compiled(Kernel):
+class CompiledKernel(Kernel):
     def __init__(self, function: Callable[..., Any], types: Sequence[Any]) -> None:
         self._index_dtype, self._carry_types, self.has_carries = types[0].dtype, types[1], bool(types[1])
         self._executable = jax.jit(function).lower(*types).compile(compat.compiler_options())
@@ -66,7 +66,7 @@ class CompiledKernels(KernelSet):
         with self._compiling:
             if sizes not in self._compiled:
                 with jax.enable_x64(self.is_wide):
-                    self._compiled[sizes] = _Compiled(*self.function(sizes))
+                    self._compiled[sizes] = CompiledKernel(*self.function(sizes))
             return self._compiled[sizes]
 
 
