@@ -129,7 +129,7 @@ def test_forms_equal_the_indices_that_they_stand_for(seed):
         graph = flatten(jax.make_jaxpr(indices)())
         if form := affine_columns(graph.outputs[0], graph.constants)[0]:
             want, found = np.asarray(jax.jit(indices)())[..., 0], found + 1
-            table = np.concatenate([p.start + p.slope * np.arange(p.count) for p in form.pieces])
+            table = np.concatenate([p.start + p.slope * np.arange(p.length) for p in form.pieces])
             t = np.tensordot(form.strides, np.indices(want.shape), 1) - least(form.strides, want.shape)
             np.testing.assert_array_equal(table[t], want)
     assert found >= 3

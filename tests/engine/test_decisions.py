@@ -10,7 +10,7 @@ from tests.engine.test_loop_batching import IDS, W, X, descend, profile
 
 @pytest.mark.sampled(1)
 @pytest.mark.parametrize("stages", [3, 0, 5])
-def test_the_stages_of_a_step_are_not_stored(stages):
+def test_a_stage_of_a_step_does_not_copy_the_others(stages):
     weights = np.tril(np.ones((5, 5), np.float32), -1) / 4
 
     def step(y):
@@ -23,7 +23,8 @@ def test_the_stages_of_a_step_are_not_stored(stages):
         return (y + slopes.sum(0)).sum(0)
 
     measured = profile(step, X, budget="1MiB")
-    assert measured.bytes_read + measured.bytes_written <= 2 * (stages + 1) * X.nbytes
+    # One copy of all five slopes for each stage would be 5 * stages.
+    assert measured.bytes_written <= 2 * stages * X.nbytes
 
 
 @pytest.mark.slow

@@ -78,7 +78,7 @@ def test_attention_never_stores_its_scores():
         return jax.nn.softmax(q @ k.T / 8) @ v
 
     made = plan(attend, *[array(400_000, 64)] * 3, budget="64MiB")
-    assert made.bytes_written < 4 * 400_000 * 64 * 2
+    assert made.scratch_bytes <= 4 * 400_000 * 64  # the result, before it is divided by its totals
 
 
 def test_an_expensive_product_is_spilled_rather_than_recomputed():

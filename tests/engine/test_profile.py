@@ -53,7 +53,7 @@ def test_every_turn_of_a_while_loop_counts():
 
     measured = oz.jit(f, budget="1MiB").profile(on_disk(X))
     assert measured.plan.bytes_read == pytest.approx(X.nbytes, rel=0.01)
-    assert measured.bytes_read == pytest.approx(7 * X.nbytes, rel=0.01)
+    assert 7 * X.nbytes - 5 * 2**20 < measured.bytes_read <= 7 * X.nbytes  # the later turns find some kept
 
 
 def test_it_prints_each_pass_beside_its_forecast():

@@ -64,3 +64,8 @@ def test_a_deflated_array_is_inflated_once_into_the_chosen_scratch_space(tmp_pat
     assert second.bytes_read == pytest.approx(X.nbytes, rel=0.02)
     assert [path.stat().st_size // X.nbytes for path in (tmp_path / "scratch").rglob("*.npy")] == [1]
     np.testing.assert_array_equal(pickle.loads(pickle.dumps(x)), X)
+
+
+def test_a_zarr_scalar_has_no_shards(tmp_path):
+    oz.save(tmp_path / "one.zarr", np.float32(3))
+    assert float(oz.open(tmp_path / "one.zarr")) == 3

@@ -16,13 +16,14 @@ from outsize.api import wrapped
 from outsize.disk.array import DiskArray, from_reader
 from outsize.disk.calls import BoundCall
 from outsize.disk.closures import with_stand_ins
+from outsize.disk.donation import donating
 from outsize.disk.lazy import bind_call
 from outsize.disk.mode import is_staging
 from outsize.engine import settings
 from outsize.engine.options import CallOptions
 from outsize.engine.profile import Profile, profiled
 from outsize.engine.settings import Size, parse_budget, parse_size
-from outsize.ir.arguments import split_static
+from outsize.ir.arguments import chosen_arguments, split_static
 from outsize.ir.epoch import pins_results
 from outsize.ir.functions import ArgumentError, transformation
 from outsize.ir.spaces import is_about_spaces, unpinned
@@ -83,7 +84,8 @@ class Jitted:
         ours["device_budget"] = None if device_budget is None else parse_size(device_budget, "device_budget")
         self._running = ours
         self._static = plain["static_argnums"], plain["static_argnames"]
-        self._donates = plain["donate_argnums"] is not None or plain["donate_argnames"] is not None
+        self._donations = plain["donate_argnums"], plain["donate_argnames"]
+        self._donates = self._donations != (None, None)
         self._plain = jax.jit(f, **plain)
         self._may_run_whole = self._out_spaces is None and ours["resume"] is None and ours["cluster"] is None
         self._mixing: set[Hashable] = set()  # the types of arguments whose memory spaces the function mixes
@@ -138,17 +140,25 @@ class Jitted:
                 known[budget] = self._as_one_call(program, leaves, args, kwargs)
             if one_call := known[budget]:
                 return program.out_tree.unflatten(one_call(*leaves))
-        return self._run(program, leaves)
+        return self._run(program, leaves, self._donated(args, kwargs))
+
+    def _donated(self, args: Sequence[Any], kwargs: dict[str, Any]) -> list[DiskArray]:
+        given = chosen_arguments(self._f, args, kwargs, *self._donations) if self._donates else []
+        return [leaf for leaf in jax.tree.leaves(given) if isinstance(leaf, DiskArray)]
 
     def _run(
-        self, program: Program, leaves: list[Any], watch: Callable[[Plan], Monitor] | None = None
+        self,
+        program: Program,
+        leaves: list[Any],
+        donated: list[DiskArray],
+        watch: Callable[[Plan], Monitor] | None = None,
     ) -> Any:
         if any(isinstance(leaf, jax.ShapeDtypeStruct) for leaf in leaves):
             raise ArgumentError(
                 "A ShapeDtypeStruct holds no data. Pass arrays, or ask for the plan with .explain."
             )
-        call, finish = self._bind(program, leaves)
-        return finish(call.run(self._options(), watch))
+        (call, finish), options = self._bind(program, leaves), self._options()
+        return finish(donating(call, donated, options).run(options, watch))
 
     def _as_one_call(
         self, program: Program, leaves: list[Any], args: Sequence[Any], kwargs: dict[str, Any]
@@ -174,7 +184,8 @@ class Jitted:
         (1, 400000000000)
         """
         f, arguments, leaves = self._split(args, kwargs)
-        return self._bind(self._trace(f, arguments, leaves), leaves)[0].explain(self._options())
+        call, options = self._bind(self._trace(f, arguments, leaves), leaves)[0], self._options()
+        return donating(call, self._donated(args, kwargs), options).explain(options)
 
     def profile(self, /, *args: Any, **kwargs: Any) -> Profile:
         """Run the call once, and return its ``result`` with what it read, wrote and took.
@@ -191,7 +202,7 @@ class Jitted:
                 "profile runs the call, so it cannot be used while JAX is tracing a function."
             )
         program = self._trace(f, arguments, leaves)
-        return profiled(lambda watch: self._run(program, leaves, watch))
+        return profiled(lambda watch: self._run(program, leaves, self._donated(args, kwargs), watch))
 
 
 def _evaluate(jaxpr: ClosedJaxpr, *leaves: jax.Array) -> list[jax.Array]:
@@ -240,7 +251,8 @@ def jit(
         cluster: A ``dask.distributed.Client`` whose workers run the passes, each within ``budget``.
         static_argnums: As for ``jax.jit``.
         static_argnames: As for ``jax.jit``.
-        donate_argnums: As for ``jax.jit``. Only work that runs as one call reuses donated buffers.
+        donate_argnums: As for ``jax.jit``. Work that runs as one call reuses donated buffers, and a
+            `DiskArray` in scratch space of which the function updates a few parts is updated in place.
         donate_argnames: As for ``jax.jit``.
 
     >>> import numpy as np, outsize as oz

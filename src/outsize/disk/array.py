@@ -129,7 +129,7 @@ class DiskArray(Tracer):
         >>> os.path.exists(x.filename)
         True
         """
-        path = self._stored().path
+        path = _exposed(self._stored()).path
         return None if path is None else str(path)
 
     def to_memmap(self) -> np.memmap:
@@ -177,7 +177,9 @@ class DiskArray(Tracer):
                     "Convert it with astype first."
                 )
             new = new.astype(self.dtype)
-        self._current = LazyValue(new._current.aval.update(weak_type=False), new._stored())
+        source, self._current = new._stored(), new._current
+        if self._current.aval.weak_type:
+            self._current = LazyValue(self._current.aval.update(weak_type=False), _exposed(source))
         return self
 
     def block_until_ready(self) -> "DiskArray":
@@ -313,6 +315,12 @@ def _fits(array: Any, dtype: Any) -> bool:
     if least <= own.min and own.max <= most:
         return True
     return least <= int(array.min()) and int(array.max()) <= most
+
+
+def _exposed(source: Source) -> Source:
+    if isinstance(source, ScratchArray):
+        source.is_exposed = True
+    return source
 
 
 def _scratch_copy(source: Source) -> ScratchArray:

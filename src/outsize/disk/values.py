@@ -28,6 +28,7 @@ class LazyValue:
     def __init__(self, aval: ShapedArray, source: Source | None = None, step: Producer | None = None) -> None:
         self.aval, self.source, self.step = aval, source, step
         self.owner: weakref.ref[object] | None = None
+        self.predecessor: weakref.ref[LazyValue] | None = None  # which gave it its file, by donation
         self.extremes: dict[bytes, Call] = {}  # the calls that took a maximum or minimum, by its digest
         self._token = live_shapes.setdefault(aval.shape, _Token())
 

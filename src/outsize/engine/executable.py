@@ -1,9 +1,11 @@
 """Planning and running a traced program on stored arrays."""
 
 import contextlib
+import copy
 import weakref
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -18,12 +20,14 @@ from outsize.engine.outputs import Destination, OutputFiles
 from outsize.engine.placement import MemorySpace, ResultRequest, Target, place_results, result_types
 from outsize.errors import BudgetError, UnsupportedError
 from outsize.external.pages import Scattered, giving_up
-from outsize.ir.graph import Graph, flatten
+from outsize.ir.graph import Graph, flatten, rebuild
 from outsize.ir.pruning import dce
 from outsize.ir.spaces import placed_like
 from outsize.ir.tracing import Program
+from outsize.machine import Machine
 from outsize.planner.budgets import best_plan
 from outsize.planner.locations import IN_MEMORY, ON_DISK, Location, Medium
+from outsize.planner.patching import is_patchable, patch_in_place
 from outsize.planner.plan import Plan
 from outsize.planner.problem import Problem
 from outsize.rewrites.registry import REWRITES
@@ -66,6 +70,28 @@ class Executable:
         self.closed_over, self.results = list(closed.values()), result_types(graph)
         self._result_avals = jaxpr.out_avals
         self._plans: Recent[Plan] = Recent(_MOST_PLANS)
+
+    def patching(self, donated: Collection[int], machine: Machine) -> "Patching | None":
+        """Return a program that gives patches for each result that only updates a ``donated`` operand."""
+        graph, operands = self.graph, dict[int, int]()
+        for position, value in enumerate(graph.outputs):
+            for i in set(donated).difference(operands.values()):
+                if position not in operands and is_patchable(graph.inputs[i], value):
+                    operands[position] = i
+        graph, patched = patch_in_place(graph, {j: graph.inputs[i] for j, i in operands.items()}, machine)
+        if not patched:
+            return None
+        operands = {j: operands[j] for j, _ in patched}
+        kept = [j for j in range(len(graph.outputs)) if j not in operands]
+        types = [
+            *self._result_avals,
+            *(ShapedArray(v.shape, v.dtype) for v in graph.outputs[len(self.results) :]),
+        ]
+        other = copy.copy(self)
+        other.graph = rebuild(replace(graph, outputs=[graph.outputs[j] for j in kept]))
+        other.results, other._plans = result_types(other.graph), Recent(_MOST_PLANS)
+        other._result_avals = [types[j] for j in kept]
+        return Patching(other, operands, patched)
 
     def explain(self, operands: Sequence[Operand], request: ResultRequest, options: CallOptions) -> Plan:
         allowance = self._allowance(request, options, options.checkpointer())
@@ -174,6 +200,14 @@ class Executable:
                 raise type(error)(f"{error} {allowance.caveat}".strip()) from None
 
         return self._plans.get((problem, devices.current(), sum(map(len, REWRITES.values()))), make), targets
+
+
+class Patching(NamedTuple):
+    """A program without some of its results. The parts and the corners of their patches follow the others."""
+
+    executable: Executable
+    operands: dict[int, int]  # the operand that each of those results updates
+    patches: list[tuple[int, str]]  # the result and the primitive of each
 
 
 _by_program: weakref.WeakKeyDictionary[Program, Executable] = weakref.WeakKeyDictionary()

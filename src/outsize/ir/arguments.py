@@ -63,6 +63,19 @@ def split_static(
     )
 
 
+def chosen_arguments(
+    f: Callable[..., Any],
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+    argnums: int | Iterable[int] | None,
+    argnames: str | Iterable[str] | None,
+) -> list[Any]:
+    """The arguments of a call that a pair of options such as ``donate_argnums`` and its twin name."""
+    positions, names = _infer(f, _as_positions(argnums), _as_names(argnames))
+    chosen = [args[i] for i in positions if -len(args) <= i < len(args)]
+    return chosen + [kwargs[name] for name in names if name in kwargs]
+
+
 def describe_call(
     f: Callable[..., Any], steps: Sequence[Transform], args: Sequence[Any], kwargs: Mapping[str, Any]
 ) -> DebugInfo:

@@ -26,7 +26,7 @@ def compute_parts(graph: Graph, problem: Problem) -> Graph:
         for node, domain in _demands(graph, list(problem.fixed_locations(graph))).items()
         if node.is_materialized
         and max(value.nbytes for value in (*node.inputs, *node.outputs)) > problem.machine.small
-        and 2 * _volume(domain) <= _volume(tiling_of(node).full_domain())
+        and 0 < 2 * _volume(domain) <= _volume(tiling_of(node).full_domain())
     }
     scalars = {scalar for domain in parts.values() for span in domain for scalar, _ in span.terms}
     nodes = _with_first(graph.nodes, scalars)

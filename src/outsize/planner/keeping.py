@@ -10,7 +10,7 @@ from dataclasses import replace
 from outsize.ir.control_flow import loop_signature
 from outsize.ir.graph import Value
 from outsize.planner.cost import CostModel
-from outsize.planner.plan import Branch, HostLoop, Pass, Plan, Step, ViewStep
+from outsize.planner.plan import Branch, ExternalStep, HostLoop, Pass, Plan, Step, ViewStep
 from outsize.planner.problem import Problem
 
 _FEWEST_TURNS = 4  # of a plain file, whose pages may be cached and cost far less to map than to copy
@@ -28,7 +28,8 @@ def offer_inputs(step: HostLoop, fixed: list[int], outer: Problem) -> HostLoop:
         # A view of a kept array could not be mapped.
         if is_by_rows and not any(isinstance(use, ViewStep) for use in uses):
             reads = _bytes_read(plan, value) / value.nbytes
-            if reads and turns > 1 and (at.chunks or reads * turns >= _FEWEST_TURNS):
+            is_small = value.nbytes <= outer.machine.large  # a lookup in it may touch every page
+            if reads and turns > 1 and (at.chunks or (1 if is_small else reads) * turns >= _FEWEST_TURNS):
                 worthwhile.append(i)
     if outer.is_inner or not worthwhile:
         return step
@@ -101,6 +102,9 @@ def _bytes_read(plan: Plan, value: Value) -> int:
             reads = [read for access, read in zip(step.nest.body.reads, model.reads) if access.value is value]
             sizes = (model.disk_bytes([read], step.tiles.tile) for read in reads)
             total += sum(size for size in sizes if size >= 0.99 * value.nbytes)
+        elif isinstance(step, ExternalStep) and value in step.inputs:
+            moved = step.op.cost(step.inputs, step.outputs, step.task_memory)
+            total += sum(size for size, operand in zip(moved.operands, step.inputs) if operand is value)
         elif isinstance(step, Branch):
             counted = max(step.branches, key=lambda branch: branch.bytes_read)
             total += sum(_bytes_read(branch, name) for branch, name in inner if branch is counted)

@@ -41,6 +41,15 @@ def patch_in_place(
     return (builder.finish(graph.inputs, outputs) if patched else body), patched
 
 
+def is_patchable(old: Value, new: Value) -> bool:
+    """Return True if one value is another with some updates."""
+    while new is not old:
+        if not ((windows := windows_of(new.node)) and windows.is_update):
+            return False
+        new = windows.node.inputs[0]
+    return True
+
+
 def _runs(windows: Windows) -> int:
     shape = windows.node.inputs[0].shape
     last = max((axis for axis, n in enumerate(windows.sizes) if n < shape[axis]), default=0)

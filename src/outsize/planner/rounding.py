@@ -159,9 +159,20 @@ def _constant(value: Value, graph: Graph) -> complex | None:
 
 
 def _is_neutral(node: Node, graph: Graph) -> bool:
-    """Return True for adding 0 or multiplying by 1, as `jax.random.uniform` does."""
+    """Return True for adding 0 or multiplying by 1, as `jax.random.uniform` does, or for interleaving."""
+    if node.name == "add" and _interleaves(node, graph):
+        return True
     neutral = {"add": 0, "mul": 1}.get(node.name)
     return neutral is not None and any(_constant(value, graph) == neutral for value in node.inputs)
+
+
+def _interleaves(node: Node, graph: Graph) -> bool:
+    """Return True for a sum of two arrays that are padded with zeros in turn, as in an associative scan."""
+    pads = [value.node for value in node.inputs if value.node and value.node.name == "pad"]
+    if len(pads) != 2 or any(_constant(pad.inputs[1], graph) != 0 for pad in pads):
+        return False
+    axes = zip(*(pad.params["padding_config"] for pad in pads))
+    return any(a[2] == b[2] == 1 and (a[0] + b[0]) % 2 for a, b in axes)
 
 
 def _smallest_pin(node: Node, graph: Graph) -> Node:

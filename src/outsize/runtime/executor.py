@@ -278,4 +278,6 @@ class Executor:
                 owned.add(j)
         patches = iter(results[len(step.outputs) :])
         for (j, primitive), parts, corners in zip(step.patched, patches, patches):
-            carries.patch(cast(RawSink, results[j]), primitive, parts, corners, self.plan.machine.buffer)
+            carries.Patch(primitive, parts, corners).apply(
+                cast(RawSink, results[j]), self.plan.machine.buffer
+            )

@@ -11,6 +11,7 @@ from numpy.lib.array_utils import byte_bounds
 
 from outsize import meter
 from outsize.errors import StorageError, format_bytes
+from outsize.machine import SEEK
 from outsize.storage import boxes, pages, system, transfer
 from outsize.storage.base import Index, Layout, Loan, Sink, Source
 from outsize.storage.boxes import ALIGNMENT, WINDOW, WORKSPACE, Shape, Slices
@@ -120,7 +121,7 @@ class RawSource(Source):
         if self.placement.chunks is not None:
             return boxes.take_by_cells(self, rows, start, out, boxes.fit(self.placement.chunks, elements))
         if order[0] != 0:
-            height = max(1, min(self.shape[0], transfer.GAP // self.dtype.itemsize))
+            height = max(1, min(self.shape[0], SEEK // self.dtype.itemsize))
             grid = (height, *boxes.fit(self.shape[:0:-1], elements // height)[::-1])
             return boxes.take_by_cells(self, rows, start, out, grid)
         [(_, first)] = self.placement.extents((0, *start), (1, *out.shape[1:]))
@@ -135,7 +136,7 @@ class RawSource(Source):
     def prefetch(self, start: Index, size: Index) -> None:
         with self.file.opened() as descriptor:
             for _, extent in self.placement.extents(start, size):
-                outer, span = extent.segments(transfer.GAP)
+                outer, span = extent.segments(SEEK)
                 if outer == 0 or span >= transfer.LONG_RUN:  # else the hints cost as much as the reads
                     for index in np.ndindex(extent.size[:outer]):
                         pages.read_ahead(descriptor, extent.offset + boxes.dot(index, extent.strides), span)

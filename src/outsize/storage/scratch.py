@@ -57,9 +57,18 @@ class ScratchArray(_WorkArray):
     """Both a source and a sink. Its file goes with it; an unpickled copy only borrows the file."""
 
     durable = False
+    is_exposed = False  # whether others may be looking at the file, so that it must never change
+    revision = 0  # how often it has been updated in place
 
     def sync(self) -> None:
         """Scratch is of no use after a crash."""
+
+    def memmap(self) -> np.memmap | None:
+        self.is_exposed = True
+        return super().memmap()
+
+    def identity(self) -> Hashable:
+        return super().identity(), self.revision
 
 
 class DurableArray(_WorkArray):

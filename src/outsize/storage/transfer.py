@@ -16,11 +16,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from outsize import meter
+from outsize.machine import SEEK
 from outsize.storage import pages, system
 from outsize.storage.boxes import WINDOW, Slices, as_bytes, c_strides, dot, narrow, tiles
 from outsize.storage.files import read_into, write_from
 
-GAP = 16 * 1024  # copying this many unwanted bytes costs about as much as a system call
 LONG_RUN = 32 * 1024
 _SHORT_ROW = 64  # bytes that are never worth a system call of their own
 _MOST_MAPPED = 6  # bytes of pages for each byte of the rows in them
@@ -114,14 +114,14 @@ def read_box(descriptor: int, extent: Extent, out: np.ndarray, name: str) -> Non
         for memory, offset in runs:
             read_into(descriptor, memory, offset)
         return
-    for window in _windows(extent, out, GAP):
+    for window in _windows(extent, out, SEEK):
         window.read(descriptor)
         narrow(window.values, out[window.place], name)
 
 
 def write_box(descriptor: int, extent: Extent, block: np.ndarray, name: str, may_join: bool) -> None:
     # Joining runs rewrites the gaps, which belong to other writers: those are locked out meanwhile.
-    gap = GAP // 4
+    gap = SEEK // 2
     joins = may_join and extent.segments(gap) != extent.segments() and extent.segments()[1] < LONG_RUN
     with _locked(descriptor, fcntl.LOCK_EX if joins else fcntl.LOCK_SH) as locked:
         if runs := extent.direct_runs(block):
@@ -159,7 +159,7 @@ def read_rows(descriptor: int, row: Extent, pitch: int, rows: np.ndarray, out: n
     every_start = np.ndarray((WINDOW // unit + 1, *row.size), row.dtype, buffer, strides=(unit, *row.strides))
     memory, done = buffer.data, 0
     # Minibatches come back for the rows in the gaps, so reading through those would repeat the whole file.
-    gap = GAP if span < _SHORT_ROW else min(4 * span, GAP)
+    gap = SEEK if span < _SHORT_ROW else min(4 * span, SEEK)
     while done < len(rows):
         offsets = rows[done : done + 2 * _MAX_SEGMENTS].astype(np.int64) * pitch + row.offset
         steps = np.diff(offsets)

@@ -1,15 +1,38 @@
-"""Changing many small windows of one of our own arrays where they lie."""
+"""Reading and changing many small windows of one of our own arrays where they lie."""
 
 import itertools
 import math
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
 from outsize.storage.boxes import as_bytes
 from outsize.storage.files import read_into, write_from, writing
-from outsize.storage.raw import RawSink
+from outsize.storage.raw import Placement, RawSink
+
+
+def _runs(at: Placement, corners: np.ndarray, parts: np.ndarray) -> Iterator[tuple[np.ndarray, int]]:
+    """Yield the stretches of contiguous ``parts`` that are contiguous in the file too, with their offsets."""
+    sizes = parts.shape[1:]
+    outer = max((axis for axis, n in enumerate(sizes) if n < at.shape[axis]), default=0)
+    within = np.array(at.offset, np.int64)
+    for count, stride in zip(sizes[:outer], at.strides):
+        within = np.add.outer(within, np.arange(count) * stride)
+    offsets = np.add.outer(corners.astype(np.int64) @ np.array(at.strides), within).ravel()
+    runs = parts.reshape(len(offsets), math.prod(sizes[outer:]))
+    firsts = np.flatnonzero(np.diff(offsets, prepend=-np.inf) != runs.shape[1] * at.dtype.itemsize).tolist()
+    for first, end in itertools.pairwise([*firsts, len(runs)]):
+        yield runs[first:end], int(offsets[first])
+
+
+def read_windows(array: RawSink, corners: np.ndarray, sizes: tuple[int, ...]) -> np.ndarray:
+    """Return the window at each corner of a file in C order. A negative corner counts as 0."""
+    parts = np.empty((len(corners), *sizes), array.dtype)
+    with array.file.opened() as descriptor:
+        for run, offset in _runs(array.placement, corners.clip(0), parts):
+            read_into(descriptor, as_bytes(run), offset)
+    return parts
 
 
 def update_windows(
@@ -19,21 +42,11 @@ def update_windows(
 
     With ``combine``, a window becomes ``combine(old, part)``. One with a negative corner is dropped.
     """
-    at, sizes = array.placement, parts.shape[1:]
-    outer = max((axis for axis, n in enumerate(sizes) if n < at.shape[axis]), default=0)
-    within = np.array(at.offset, np.int64)
-    for count, stride in zip(sizes[:outer], at.strides):
-        within = np.add.outer(within, np.arange(count) * stride)
     is_kept = (corners >= 0).all(1)
-    offsets = np.add.outer(corners[is_kept].astype(np.int64) @ np.array(at.strides), within).ravel()
-    runs = np.ascontiguousarray(parts[is_kept]).reshape(len(offsets), math.prod(sizes[outer:]))
-    # Runs that follow each other in the file go together.
-    firsts = np.flatnonzero(np.diff(offsets, prepend=-np.inf) != runs.shape[1] * at.dtype.itemsize).tolist()
     with writing(array.file.path, array.file.size), np.errstate(all="ignore"):
         descriptor = os.open(array.file.path, os.O_RDWR)
         try:
-            for first, end in itertools.pairwise([*firsts, len(runs)]):
-                new, offset = runs[first:end], int(offsets[first])
+            for new, offset in _runs(array.placement, corners[is_kept], np.ascontiguousarray(parts[is_kept])):
                 if combine:
                     old = np.empty_like(new)
                     read_into(descriptor, as_bytes(old), offset)

@@ -13,8 +13,8 @@ import numpy as np
 from outsize.external.base import ExternalOp, Repeat, Stage, Traffic
 from outsize.external.linalg.matrix import Matrix, count_blocks
 from outsize.ir.graph import Value
+from outsize.machine import SEEK
 from outsize.storage import Sink, Source
-from outsize.storage.transfer import GAP
 
 
 class Use(NamedTuple):
@@ -62,7 +62,7 @@ class Algorithm:
     def waste(self, use: Use) -> float:
         """Return the bytes read for each that is wanted. Short gaps between a tile's rows go with them."""
         row = self.values[use.matrix.slot].shape[-1]
-        if use.matrix.height or not use.width or (row - use.width) * use.matrix.dtype.itemsize > GAP:
+        if use.matrix.height or not use.width or (row - use.width) * use.matrix.dtype.itemsize > SEEK:
             return 1
         return count_blocks(row, use.width)
 

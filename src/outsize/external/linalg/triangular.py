@@ -11,8 +11,8 @@ from outsize.external.linalg.matrix import Matrix, block, blocks, count_blocks, 
 from outsize.external.linalg.patterns import unwrapped
 from outsize.external.linalg.rewriting import has_large_matrix, in_lapack_types
 from outsize.ir.graph import Node, Replacement
+from outsize.machine import SEEK
 from outsize.rewrites.registry import Proposal, RewriteContext, rewrite
-from outsize.storage.transfer import GAP
 
 _TALLEST_STRIP = 256  # enough for a product to run at full speed
 
@@ -132,5 +132,5 @@ class SolveTriangle(MatrixOp):
 def _strip_share(t: Matrix, height: int) -> float:
     """Return the share of a matrix that strips of one triangle cover, with their short gaps."""
     n = t.shape[0]
-    bridged = min(GAP // t.dtype.itemsize / n, 1)
+    bridged = min(SEEK // t.dtype.itemsize / n, 1)
     return min((1 + height / n + bridged**2) / 2, 1)

@@ -22,7 +22,9 @@ def _saving(matrix: Value, context: RewriteContext) -> float:
 def _svd_behind(value: Value, context: RewriteContext) -> Node | None:
     """Return the SVD of a large oblong matrix, if the value holds its long vectors."""
     node = value.node
-    if not (node and node.name == "svd" and value.ndim == 2 and context.is_large(node.inputs[0].nbytes)):
+    if not (node and node.name == "svd" and node.inputs[0].ndim == 2):
+        return None
+    if not context.is_large(node.inputs[0].nbytes):
         return None
     rows, columns = node.inputs[0].shape
     is_all = tuple(node.params["subset_by_index"] or [0, min(rows, columns)]) == (0, min(rows, columns))

@@ -246,7 +246,7 @@ class _Array(ChunkedSource):
         super().__init__(
             shape, dtype, chunks, self.name, 4 * CELL if isinstance(self.store, Remote) else CELL
         )
-        self._keep_indices(chunks)
+        self._keep_indices(chunks or ())
 
         self.since = 0
         if isinstance(self.store, Folder):
