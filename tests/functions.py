@@ -71,6 +71,7 @@ SECTIONS = {
     "Loops": [
         ("`lax.scan` over rows, with a small carry", "lax.scan(lambda c, r: (c / 2 + r, c), x[0], x)[1]"),
         ("A loop that each row runs for itself", "lax.fori_loop(0, 99, lambda _, u: jnp.sin(u), x)"),
+        ("Steps of a stencil", "lax.fori_loop(0, 99, lambda _, u: u + jnp.roll(u, 1, 0), a)"),
         ("Any other loop: a pass for each step", "lax.fori_loop(0, 9, lambda _, u: u / u.max(), x)"),
     ],
 }

@@ -6,6 +6,7 @@ traced afresh, so a user's function of the same name is safe, and so is another 
 
 import functools
 import itertools
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 
 import jax
@@ -46,7 +47,12 @@ def _description(jaxpr: ClosedJaxpr) -> list[object]:
 def is_call_of(call: LibraryCall, function: ArrayFunction) -> bool:
     body = compat.closed(call.body)
     types = [jax.ShapeDtypeStruct(aval.shape, aval.dtype, weak_type=aval.weak_type) for aval in body.in_avals]
-    return _description(body) == _description(compat.lowered(jax.jit(function).trace(*types)))
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            candidate = compat.lowered(jax.jit(function).trace(*types))
+    except OverflowError:  # its indices would need 64 bits, so it is not what was called
+        return False
+    return _description(body) == _description(candidate)
 
 
 def _searches(call: LibraryCall) -> Spellings:

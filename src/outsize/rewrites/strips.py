@@ -13,6 +13,7 @@ from outsize.ir.control_flow import loop_signature
 from outsize.ir.evaluation import dependents
 from outsize.ir.graph import Builder, Graph, Node, Value, flatten, rebuild, same_type
 from outsize.machine import MIB, SEEK, Machine
+from outsize.rewrites.accesses import with_sparse_sums
 from outsize.rewrites.registry import Declined, RewriteContext, apply_rewrites
 from outsize.tiling.reach import rim
 from outsize.tiling.rules import summed, tiling_of
@@ -97,7 +98,9 @@ def step_of(node: Node, context: RewriteContext) -> StepCosts | Declined | None:
         return Declined("its body is too long to be repeated")
     _, constants, old, rows = loop.split(body.inputs)
     large = [i for i, value in enumerate(carry) if is_like(value, grid)]
-    if any(body.outputs[i] is not old[i] and _is_patched(body.outputs[i], old[i]) for i in large):
+    sparse = with_sparse_sums(body, machine.large)
+    steps = [(sparse.outputs[i], loop.split(sparse.inputs)[2][i]) for i in large]
+    if any(after is not before and _is_patched(after, before) for after, before in steps):
         return Declined("it updates its carry in place")
     body = apply_rewrites(_on_computed(body, old), RewriteContext(machine, constants=body.constants))
     sources, results = [old[i] for i in large], [body.outputs[i] for i in large]
