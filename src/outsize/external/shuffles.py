@@ -47,7 +47,7 @@ class _Buckets:
         numbers, payloads = numbers[order], np.take(payloads, order, 0)
         counts, first = np.bincount(buckets), 0
         for bucket in np.flatnonzero(counts):
-            part = slice(first, first + counts[bucket])
+            part = slice(first, first + int(counts[bucket]))
             write_rows(self.numbers, (), self.cursors[bucket], numbers[part])
             write_rows(self.payloads, (), self.cursors[bucket], payloads[part])
             self.cursors[bucket] += counts[bucket]

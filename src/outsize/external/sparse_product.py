@@ -129,7 +129,7 @@ class SparseProduct(ExternalOp):
             is_sorted = is_sorted and not (np.diff(blocks, prepend=last) < 0).any()
             last, visits, counts = blocks[-1], visits + int(np.count_nonzero(met)), counts + met
         is_in_order = is_sorted and visits <= 2 * (np.count_nonzero(counts) + len(batches))
-        sinks[0].write([0], np.concatenate([[0], counts[:-1].cumsum(), [is_in_order]]))
+        sinks[0].write([0], np.r_[0, counts[:-1].cumsum(), is_in_order])
 
     def _partition(
         self, shares: _Shares, task: int, sources: Sequence[Source], sinks: Sequence[Sink]

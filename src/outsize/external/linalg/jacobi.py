@@ -245,7 +245,7 @@ def _finish(
     rows, (factor, shift), parts = end.bands()[task], _scaling(scales), blocks(end.shape[1], width)
     lengths = np.sqrt(sum(np.linalg.norm(end[rows, columns].read("C"), axis=1) ** 2 for columns in parts))
     if not Convergence.read(progress).error <= 1:
-        lengths[:] = math.nan
+        lengths = np.full_like(lengths, math.nan)
     values[:, rows].write(((lengths - shift) / factor).astype(values.dtype)[None])
     divisors = np.where(lengths == 0, 1, lengths)[:, None]
     for columns in parts:
