@@ -102,6 +102,8 @@ def graph_rewrite(function: GraphRewrite) -> GraphRewrite:
 
 def apply_rewrites(graph: Graph, context: RewriteContext) -> Graph:
     """Return a graph in which each node has its best replacement, whose own nodes are rewritten in turn."""
+    if any(map(_has_users_rewrite, graph.nodes)):  # before one of ours, for the whole graph, takes its node
+        graph = rebuild(graph, replace=lambda node: _users_winner(node, context))
     for function in () if context.fits else _GRAPH_REWRITES:
         graph = function(graph, context)
     if not context.fits and any(node.name in _PATTERNS for node in graph.nodes):
@@ -109,17 +111,34 @@ def apply_rewrites(graph: Graph, context: RewriteContext) -> Graph:
     return rebuild(graph, replace=lambda node: _best(node, _candidates(node.name), context))
 
 
+def _is_users(function: Rewrite) -> bool:
+    return not function.__module__.startswith("outsize.")
+
+
+def _has_users_rewrite(node: Node) -> bool:
+    return any(map(_is_users, REWRITES.get(node.name, ())))
+
+
+def _users_winner(node: Node, context: RewriteContext) -> Replacement | None:
+    return _best(node, _candidates(node.name), context, _is_users) if _has_users_rewrite(node) else None
+
+
 def _candidates(name: str) -> list[Rewrite]:
     # Patterns are tried again, for the nodes that rewrites bring in.
     return [*_PATTERNS.get(name, ()), *REWRITES.get(name, ())] or REWRITES[UNKNOWN]
 
 
-def _best(node: Node, functions: Sequence[Rewrite], context: RewriteContext) -> Replacement | None:
+def _best(
+    node: Node,
+    functions: Sequence[Rewrite],
+    context: RewriteContext,
+    may_win: Callable[[Rewrite], bool] = lambda function: True,
+) -> Replacement | None:
     """Choose the proposal that saves most, and among equals the first."""
     is_empty = node.outputs and not any(value.size for value in node.outputs)
     if is_empty and any(value.shape for value in node.inputs) and not node.has_effects:
         return Replacement(lambda: [jnp.zeros(value.shape, value.dtype) for value in node.outputs], [])
-    offers: list[tuple[str, Replacement]] = []
+    offers: list[tuple[Rewrite, Replacement]] = []
     for function in functions:
         proposal = function(node, context)
         if isinstance(proposal, Replacement) and proposal.saving < 0:
@@ -128,13 +147,16 @@ def _best(node: Node, functions: Sequence[Rewrite], context: RewriteContext) -> 
             logger.debug("rewrite %s refused for %r: %s", function.__name__, node, proposal.reason)
         elif proposal is not None:
             offers.append(
-                (function.__name__, proposal if isinstance(proposal, Replacement) else Replacement(proposal))
+                (function, proposal if isinstance(proposal, Replacement) else Replacement(proposal))
             )
     if not offers:
         return None
-    (name, best), *losers = sorted(offers, key=lambda offer: -offer[1].saving)
+    (winner, best), *losers = sorted(offers, key=lambda offer: -offer[1].saving)
+    if not may_win(winner):
+        return None
+    name = winner.__name__
     for loser, _ in losers:
-        logger.debug("rewrite %s refused for %r: %s saves at least as much", loser, node, name)
+        logger.debug("rewrite %s refused for %r: %s saves at least as much", loser.__name__, node, name)
     why = f"it saves {best.saving:.3g} s" if 0 < best.saving < np.inf else "its parts can be tiled"
     logger.debug("rewrite %s taken for %r: %s", name, node, why)
     return best
