@@ -136,7 +136,8 @@ class Executable:
             for file in destinations:
                 if checkpointer.has_published(file.path, file.positions):
                     file.options["overwrite"] = True
-            sinks = files.open(destinations, outputs)
+            own = {i: x for i, x in enumerate(request.asked) if isinstance(x, Sink)}
+            sinks = {**files.open(destinations, outputs), **own}
             on_host = {i: MemorySink(outputs[i].shape, outputs[i].dtype) for i in allowance.streamed}
             plan, targets = self._plan(inputs, request, sinks, allowance)
             warn_if_costly(plan)
@@ -150,6 +151,7 @@ class Executable:
             ]
             stored = Executor(plan, options.scratch, backend, checkpointer, monitors)(inputs, sinks | on_host)
             given: dict[int, Result] = {**files.publish(), **{i: sink.array for i, sink in on_host.items()}}
+            given |= dict.fromkeys(own, np.empty(0))
             return [
                 given[i] if x is None else _presented(x, self._result_avals[i], targets[i])
                 for i, x in enumerate(stored)
@@ -244,8 +246,10 @@ def _input_location(operand: Stored | jax.ShapeDtypeStruct) -> Location:
 def _result_location(target: Target, sink: Sink | None, is_streamed: bool) -> Location:
     if isinstance(target, Destination):
         return _laid_out(sink.layout, Medium.GIVEN) if sink else ON_DISK._replace(medium=Medium.GIVEN)
-    if is_streamed:
+    if is_streamed or isinstance(target, MemorySink):
         return Location(Medium.GIVEN, is_on_host=True)
+    if isinstance(target, Sink):
+        return _laid_out(target.layout, Medium.GIVEN)
     return ON_DISK if target is MemorySpace.DISK else IN_MEMORY
 
 

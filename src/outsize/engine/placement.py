@@ -14,6 +14,7 @@ from outsize.ir.graph import Graph, Value
 from outsize.ir.tracing import TreeDef
 from outsize.planner.locations import IN_MEMORY, share_memory
 from outsize.planner.regions import named_space
+from outsize.storage import Sink
 
 Shapes = Set[tuple[int, ...]]
 _FOR_DISK = "outsize_disk"
@@ -25,7 +26,7 @@ class MemorySpace(enum.StrEnum):
     DISK = "disk"  # a DiskArray in scratch space
 
 
-Target = MemorySpace | Destination
+Target = MemorySpace | Destination | Sink  # the last is written, and gives no result
 _JAX_SPACES = {jax.memory.Space.Device: MemorySpace.DEVICE, jax.memory.Space.Host: MemorySpace.HOST}
 
 

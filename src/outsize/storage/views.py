@@ -58,6 +58,23 @@ class Row(_View):
         return super().identity(), self.index
 
 
+class OneRow(_View):
+    """A source under a new first axis."""
+
+    def __init__(self, source: Source) -> None:
+        super().__init__([source], (1, *source.shape), source.dtype)
+        own = source.layout
+        order = 0, *(axis + 1 for axis in own.order)
+        self.layout = Layout(order, own.chunks and (1, *own.chunks), own.workspace)
+
+    def read(self, start: Index, out: np.ndarray) -> None:
+        if len(out):
+            self.parts[0].read(start[1:], out[0, ...])
+
+    def prefetch(self, start: Index, size: Index) -> None:
+        self.parts[0].prefetch(start[1:], size[1:])
+
+
 class RowSink(Sink):
     """One index along the first axis of a sink."""
 
