@@ -33,7 +33,7 @@ class OutsizeManager(ChunkManagerEntrypoint):
 
     @property
     def array_api(self) -> ModuleType:
-        return np
+        return _work()
 
     def is_chunked_array(self, data: object) -> bool:
         return "outsize.labelled" in sys.modules and isinstance(data, self.array_cls)
@@ -63,7 +63,9 @@ class OutsizeManager(ChunkManagerEntrypoint):
     def persist(self, *data: object, **options: object) -> tuple[Any, ...]:
         return _work().persist(data)
 
-    def store(self, sources: Any, targets: Any, regions: Any = None, compute: bool = True, **options: object) -> Any:
+    def store(
+        self, sources: Any, targets: Any, regions: Any = None, compute: bool = True, **options: object
+    ) -> Any:
         if compute:
             return _work().store(sources, targets, regions)
         import dask  # in which xarray wraps a write that is put off
@@ -83,7 +85,9 @@ class OutsizeManager(ChunkManagerEntrypoint):
         axes = range(arr.ndim) if axis is None else np.lib.array_utils.normalize_axis_tuple(axis, arr.ndim)
         return _work().reduction(arr, [f for f in (func, aggregate_func) if f], axes, dtype, keepdims)
 
-    def map_blocks(self, func: Callable[..., Any], *args: object, dtype: object = None, **kwargs: object) -> Any:
+    def map_blocks(
+        self, func: Callable[..., Any], *args: object, dtype: object = None, **kwargs: object
+    ) -> Any:
         return _work().apply_gufunc(func, ",".join(["()"] * len(args)) + "->()", args, kwargs, dtype)
 
     def apply_gufunc(

@@ -1,6 +1,8 @@
 """The command line."""
 
 import argparse
+import dataclasses
+import importlib.util
 import json
 import os
 import sys
@@ -37,6 +39,8 @@ def _chunks(text: str) -> list[int]:
         return [int(length) for length in text.lower().replace("x", ",").strip("(),").split(",")]
     except ValueError:
         raise argparse.ArgumentTypeError(f"{text!r} is not a chunk shape, such as 24,256,256") from None
+from outsize.storage.opening import names_dimensions
+from outsize.storage.urls import is_remote
 
 
 def _size(text: str) -> int:
@@ -109,8 +113,25 @@ def _convert(options: argparse.Namespace) -> None:
                         f"{name} in {options.source} holds values that {dtype} cannot. Choose a wider dtype."
                     )
     file = {"chunks": options.chunks, "overwrite": options.overwrite}
+    if files.holds_labels(options.destination) and (groups := _labelled(options)):
+        from outsize.labelled import saving
+
+        with settings.using(dataclasses.replace(settings.current(), chosen_budget=budget)):
+            return saving.save(options.destination, groups, **file)
     convert = (lambda x: x) if dtype is None else (lambda x: _cast(x, dtype))
     files.write(options.destination, tree, convert, CallOptions.within(budget), **file)
+
+
+def _labelled(options: argparse.Namespace) -> Any:
+    """Return the source as xarray's datasets, if it names its axes and xarray can carry the names over."""
+    if is_remote(options.destination) or not names_dimensions(options.source):
+        return None
+    if not importlib.util.find_spec("xarray"):
+        warnings.warn("Names and units are left out. To keep them, run: pip install outsize[xarray]", stacklevel=1)
+        return None
+    from outsize.labelled import saving
+
+    return saving.opened(options.source, options.key, options.dtype)
 
 
 def _cast(x: Any, dtype: np.dtype) -> Any:

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -19,6 +20,8 @@ from outsize.errors import StorageError
 from outsize.ir.tracing import trace
 from outsize.storage import Source, is_reader, open_source
 from outsize.storage.boxes import count_bytes, is_numeric, native
+from outsize.storage.foreign import is_instance
+from outsize.storage.urls import is_remote
 
 _ENOUGH_TO_COPY = 2**28
 _FOR_WRITING = 2**26
@@ -70,6 +73,7 @@ def save(
 
     Args:
         path: Its suffix names the format: ``.npy``, ``.safetensors``, ``.zarr``, ``.h5`` or ``.hdf5``.
+            A Dataset, DataArray or DataTree of xarray goes to ``.zarr`` or ``.nc``, with its labels.
         tree: Arrays of any kind, those of other libraries too. Each keeps its dtype, 64-bit ones too.
         chunks: The chunk shape, for Zarr and HDF5.
         overwrite: Whether an existing file may be replaced.
@@ -79,7 +83,24 @@ def save(
     >>> np.load("range.npy").tolist()
     [0, 1, 2]
     """
-    write(path, tree, lambda x: x, None, chunks=chunks, overwrite=overwrite)
+    if not _keeps_labels(path, tree):
+        return write(path, tree, lambda x: x, None, chunks=chunks, overwrite=overwrite)
+    from outsize.labelled import saving
+
+    saving.save(path, saving.groups_of(tree), chunks=chunks, overwrite=overwrite)
+
+
+def holds_labels(path: object) -> bool:
+    return isinstance(path, str | os.PathLike) and Path(path).suffix.lower() in (".zarr", ".nc")
+
+
+def _keeps_labels(path: object, tree: object) -> bool:
+    if is_instance(tree, "xarray", "DataArray"):  # elsewhere, its values alone are saved
+        return holds_labels(path) and not is_remote(path)
+    is_labelled = is_instance(tree, "xarray", "Dataset") or is_instance(tree, "xarray", "DataTree")
+    if is_labelled and not holds_labels(path):
+        raise StorageError(f"{path} cannot hold coordinates and attributes. Save to .zarr or .nc.")
+    return is_labelled
 
 
 def write(

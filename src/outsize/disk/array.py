@@ -2,7 +2,9 @@
 
 import functools
 import html
+import importlib
 import os
+import sys
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -216,6 +218,13 @@ class DiskArray(Tracer):
         source = self._checked()
         array = read_block(source, [0] * self.ndim, self.shape)
         return array if dtype is None else array.astype(dtype, copy=False)
+
+    @property
+    def __array_namespace__(self) -> Any:  # type: ignore[override]
+        """xarray looks for this in whatever it is given to hold, which is the moment to prepare it for us."""
+        if "xarray" in sys.modules:
+            importlib.import_module("outsize.labelled")
+        return super().__array_namespace__
 
     def __getitem__(self, index: Any) -> Any:
         parts = index if isinstance(index, tuple) else (index,)

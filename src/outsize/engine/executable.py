@@ -97,7 +97,7 @@ class Executable:
         allowance = self._allowance(request, options, options.checkpointer())
         inputs = [
             x if isinstance(x, jax.ShapeDtypeStruct) else as_stored(x, v.dtype)
-            for x, v in zip(operands, self.graph.inputs, strict=True)
+            for x, v in zip(_within(operands, options.budget), self.graph.inputs, strict=True)
         ]
         return options.backend().described(
             _with_unpacking(self._plan(inputs, request, {}, allowance)[0], inputs)
@@ -111,6 +111,7 @@ class Executable:
         watch: Callable[[Plan], Monitor] | None = None,
     ) -> list[Result]:
         """Return the results: a source for each that is in a file, and an array for each other."""
+        operands = _within(operands, options.budget)
         can_start_again = options.resume is None and not any(node.has_effects for node in self.graph.nodes)
         with contextlib.suppress(Scattered), giving_up() if can_start_again else contextlib.nullcontext():
             return self._run(operands, request, options, watch, expects_locality=True)
@@ -220,6 +221,10 @@ def executable_of(program: Program) -> Executable:
     if program not in _by_program:
         _by_program[program] = Executable(dce(program, [True] * program.out_tree.num_leaves).jaxpr)
     return _by_program[program]
+
+
+def _within(operands: Sequence[Operand], budget: int) -> list[Operand]:
+    return [x.within(budget) if isinstance(x, Source) else x for x in operands]
 
 
 def _sources_read(plan: Plan, inputs: Sequence[Stored | jax.ShapeDtypeStruct]) -> list[Source]:

@@ -13,6 +13,7 @@ from numpy.typing import DTypeLike
 from outsize.disk.array import DiskArray
 from outsize.engine import settings
 from outsize.errors import UnsupportedError, format_bytes
+from outsize.ir.tracing import TreeDef
 from outsize.labelled import elementwise, evaluation, indexing, namespace, shaping
 from outsize.labelled.expression import Expression, Shape, can_be_lazy, is_time
 from outsize.labelled.leaves import from_source
@@ -38,7 +39,7 @@ def implements(*functions: Function | None) -> Callable[[_F], _F]:
     return register
 
 
-def _method(function: Function) -> Function:
+def _method(function: Any) -> Function:
     return functools.wraps(function)(lambda self, *args, **kwargs: function(self, *args, **kwargs))
 
 
@@ -179,7 +180,9 @@ class ChunkedArray(np.lib.mixins.NDArrayOperatorsMixin):
     T, real, imag = property(np.transpose), property(np.real), property(np.imag)
     all, any, argmax, argmin = map(_method, (np.all, np.any, np.argmax, np.argmin))
     argsort, cumprod, cumsum, dot = map(_method, (np.argsort, np.cumprod, np.cumsum, np.dot))
-    max, mean, min, prod, std, sum, var = map(_method, (np.max, np.mean, np.min, np.prod, np.std, np.sum, np.var))
+    max, mean, min, prod, std, sum, var = map(
+        _method, (np.max, np.mean, np.min, np.prod, np.std, np.sum, np.var)
+    )
     ravel, repeat, round, searchsorted = map(_method, (np.ravel, np.repeat, np.round, np.searchsorted))
     squeeze, swapaxes, take, flatten = map(_method, (np.squeeze, np.swapaxes, np.take, np.ravel))
     conj = conjugate = _method(np.conjugate)
@@ -291,13 +294,14 @@ def lazy(x: object) -> ChunkedArray:
 
 def in_memory(function: Function, /, *args: object, **kwargs: object) -> Any:
     """Call a function that has no lazy form, if its arguments fit the budget."""
+    structure: TreeDef
     values, structure = jax.tree.flatten((args, kwargs))
     arrays = {k: x for k, x in enumerate(values) if isinstance(x, ChunkedArray)}
     needed, budget = sum(x.nbytes for x in arrays.values()), settings.current().budget
     if needed > budget:
         raise UnsupportedError(
-            f"{getattr(function, '__name__', 'This function')} needs these arguments in memory, where they take "
-            f"{format_bytes(needed)}, and the budget is {format_bytes(budget)}. Call compute() on them first, "
+            f"{getattr(function, '__name__', 'This function')} needs these arguments in memory. They take "
+            f"{format_bytes(needed)}, and the budget is {format_bytes(budget)}. Call compute() on them, "
             'or run it block by block with xarray.apply_ufunc(..., dask="parallelized").'
         )
     loaded = dict(zip(arrays, evaluation.compute([x._expression for x in arrays.values()])))

@@ -26,7 +26,11 @@ from outsize.storage.readers import ReaderSource
 Decoder = Callable[[np.ndarray], np.ndarray]
 
 _STEP = 2**15  # elements that are decoded at a time, so that the temporaries stay in the cache
-_TRANSPARENT = (wrappers.ImplicitToExplicitIndexingAdapter, wrappers.MemoryCachedArray, wrappers.CopyOnWriteArray)
+_TRANSPARENT = (
+    wrappers.ImplicitToExplicitIndexingAdapter,
+    wrappers.MemoryCachedArray,
+    wrappers.CopyOnWriteArray,
+)
 
 
 def from_backend(array: Any) -> Expression:
@@ -71,7 +75,10 @@ def _own_source(array: Any) -> Source | None:
             if store._mode == "r" and os.path.isfile(store._filename):
                 key = f"{store._group or ''}/{array.variable_name}".strip("/")
                 source = open_source(store._filename, key, decode=False)
-    is_same = isinstance(source, Source) and (source.shape, source.dtype) == (array.shape, boxes.native(array.dtype))
+    is_same = isinstance(source, Source) and (source.shape, source.dtype) == (
+        array.shape,
+        boxes.native(array.dtype),
+    )
     return source if is_same else None
 
 
@@ -82,7 +89,9 @@ class _Slices:
         self.array, self.shape, self.dtype = array, array.shape, carrier(array.dtype)
 
     def __getitem__(self, index: tuple[slice, ...]) -> np.ndarray:
-        is_wrapped = isinstance(self.array, wrappers.ExplicitlyIndexed) or hasattr(self.array, "get_duck_array")
+        is_wrapped = isinstance(self.array, wrappers.ExplicitlyIndexed) or hasattr(
+            self.array, "get_duck_array"
+        )
         values = np.asarray(self.array[wrappers.BasicIndexer(index) if is_wrapped else index])
         return values.view(carrier(values.dtype))
 
@@ -105,7 +114,9 @@ def _table(source: "_Decoded") -> np.ndarray:
 class _Decoded(Source):
     """A stored array after xarray's elementwise decoders."""
 
-    def __init__(self, stored: Source, packed: np.dtype, decoders: Sequence[Decoder], dtype: np.dtype) -> None:
+    def __init__(
+        self, stored: Source, packed: np.dtype, decoders: Sequence[Decoder], dtype: np.dtype
+    ) -> None:
         self.stored, self.packed, self.decoders, self.decoded = stored, packed, decoders, dtype
         self.shape, self.dtype, self.name, self.path = stored.shape, carrier(dtype), stored.name, stored.path
         size = math.prod(self.shape)

@@ -92,7 +92,10 @@ class Blockwise(Operation):
 
         loops = [x.shape[: x.ndim - len(core.shape)] for x, core in zip(operands, self.takes)]
         for axis in range(-1, -len(shape) - 1, -1):
-            call = jax.vmap(call, [0 if loop[axis:][:1] == shape[axis:][:1] and len(loop) >= -axis else None for loop in loops])
+            call = jax.vmap(
+                call,
+                [0 if loop[axis:][:1] == shape[axis:][:1] and len(loop) >= -axis else None for loop in loops],
+            )
         repeated = [[k for k, n in enumerate(loop) if n != shape[k - len(loop)]] for loop in loops]
         return call(*(lax.squeeze(x, axes) for x, axes in zip(operands, repeated)))
 
@@ -101,14 +104,16 @@ class Blockwise(Operation):
     ) -> list[np.ndarray]:
         try:
             arrays = [core.values(np.asarray(x)) for core, x in zip(self.takes, sent)]
-            loop = np.broadcast_shapes(*(x.shape[: x.ndim - len(c.shape)] for x, c in zip(arrays, self.takes)))
+            loop = np.broadcast_shapes(
+                *(x.shape[: x.ndim - len(c.shape)] for x, c in zip(arrays, self.takes))
+            )
             results = [np.empty(loop + c.crossing().shape, c.crossing().dtype) for c in self.gives]
             lane = max(1, *(math.prod(core.shape) for core in (*self.takes, *self.gives)))
             groups = len(loop) - loop_rank  # the axes of a `Batched`, which the function must not see
             size = (*[1] * groups, *boxes.fit(loop[groups:], max(1, _BLOCK // lane)))
             for _, place in boxes.tiles(loop, size):
                 parts = [_part(x, place[:-1], rank) for x, rank in zip(arrays, ranks)]
-                outs = [c.values(x)[place][(*[0] * groups, ...)] for c, x in zip(self.gives, results)]
+                outs = [c.values(x)[place][(0,) * groups + (...,)] for c, x in zip(self.gives, results)]
                 self._fill(parts, outs)
             return results
         except Exception as error:

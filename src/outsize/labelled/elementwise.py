@@ -1,8 +1,10 @@
 """NumPy's ufuncs and casts. JAX computes those in which it agrees with NumPy, and NumPy the others."""
 
 import functools
+import operator
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -18,8 +20,8 @@ Scalar = int | float | complex  # Python's own, which take the dtype of the arra
 
 _COMPARISONS = ("equal", "not_equal", "less", "less_equal", "greater", "greater_equal")
 _NAMES_BY_KINDS = {
-    "biufc": "add multiply equal not_equal logical_and logical_or logical_xor logical_not isnan isinf isfinite "
-    "absolute",
+    "biufc": "add multiply equal not_equal logical_and logical_or logical_xor logical_not isnan isinf "
+    "isfinite absolute",
     "biuf": "less less_equal greater greater_equal minimum maximum fmin fmax",
     "biu": "bitwise_and bitwise_or bitwise_xor invert",
     "iufc": "subtract negative positive square conjugate",
@@ -30,13 +32,23 @@ _NAMES_BY_KINDS = {
 }
 
 
+@dataclass(frozen=True)
+class InJax:
+    """A function of `jax.numpy`, which can be pickled with the expression that uses it."""
+
+    path: str
+
+    def __call__(self, *args: object, **kwargs: object) -> Any:
+        return operator.attrgetter(self.path)(jnp)(*args, **kwargs)
+
+
 def _divide(a: Array, b: Array) -> Array:
     # XLA would multiply by the reciprocal of a divisor that is repeated, and put 0.3 / 0.1 in another bin.
     return a / jnp.where(jnp.isnan(a), a, b)
 
 
 _IN_JAX: dict[np.ufunc, tuple[str, Callable[..., Array]]] = {
-    getattr(np, name): (kinds, getattr(jnp, name))
+    getattr(np, name): (kinds, InJax(name))
     for kinds, names in _NAMES_BY_KINDS.items()
     for name in names.split()
 } | {np.divide: ("f", _divide)}
@@ -61,7 +73,9 @@ def elementwise(
     shape = np.broadcast_shapes(*(x.shape for x in operands))
     operands = [shaping.unbroadcast(x) for x in operands]
     varied = [x for x in operands if x.size != 1]
-    if len({(x.operation, x.shape) for x in varied}) == 1 and isinstance(step := varied[0].operation, shaping.Windows):
+    if len({(x.operation, x.shape) for x in varied}) == 1 and isinstance(
+        step := varied[0].operation, shaping.Windows
+    ):
         inner = [shaping.arranged(x, ()) if x.size == 1 else x.operands[0] for x in operands]
         result = shaping.windows(elementwise(function, inner, dtype, *parameters), step.axis, step.length)
     else:
@@ -108,8 +122,8 @@ def apply_ufunc(
     if ufunc.__name__ in _COMPARISONS and all(map(_is_integer, operands)):
         operands = [_comparable(x, operands) for x in operands]
     given = tuple(x.dtype if isinstance(x, Expression) else type(x) for x in operands)
-    chosen = {} if dtype is None else {"signature": (None,) * ufunc.nin + (np.dtype(dtype),) * ufunc.nout}
-    dtypes = ufunc.resolve_dtypes(given + (None,) * ufunc.nout, **chosen)  # type: ignore[call-overload]
+    chosen = (None,) * ufunc.nin + (None if dtype is None else np.dtype(dtype),) * ufunc.nout
+    dtypes = ufunc.resolve_dtypes(given + (None,) * ufunc.nout, signature=chosen)
     taken = [
         cast(x, wanted) if isinstance(x, Expression) else from_numpy(np.asarray(x, wanted))
         for x, wanted in zip(operands, dtypes)

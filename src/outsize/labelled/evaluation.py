@@ -83,7 +83,9 @@ def sources(results: Sequence[Expression]) -> list[Source]:
     """Return stored arrays: the file itself for a variable as it was opened, and scratch for any other."""
     pending = list(dict.fromkeys(x for x in results if not leaves.is_stored(x)))
     made = dict(zip(pending, run(pending, [MemorySpace.DISK] * len(pending)))) if pending else {}
-    return [x.operation.source if isinstance(x.operation, leaves.OnDisk) else _stored(made[x]) for x in results]
+    return [
+        x.operation.source if isinstance(x.operation, leaves.OnDisk) else _stored(made[x]) for x in results
+    ]
 
 
 def _stored(array: object) -> Source:

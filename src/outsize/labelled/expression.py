@@ -87,7 +87,7 @@ def expression(
 
 
 def in_order(roots: Sequence[Expression]) -> list[Expression]:
-    """Return all that ``roots`` depend on, operands first. A user's loop may be deeper than Python's stack."""
+    """Return all that ``roots`` depend on, operands first. They may be deeper than Python's stack."""
     done: dict[Expression, None] = {}
     pending = list(reversed(roots))
     while pending:

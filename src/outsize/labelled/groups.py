@@ -44,7 +44,7 @@ def _by_form(parts: Sequence[Expression], axis: int) -> Expression:
     alike = collections.defaultdict(list)
     for k, part in enumerate(parts):
         alike[part.form, part.shape].append(k)
-    batches, order = [], []
+    batches, order = list[Expression](), list[int]()
     for numbers in alike.values():
         members = tuple(parts[k] for k in numbers)
         with contextlib.suppress(_Unlike):
@@ -159,7 +159,7 @@ class _Loop:
         return expression(first.operation, operands, replaced(first.shape, axis, sum(lengths)), first.dtype)
 
     def _for_each_element(self, values: Members, members: Members, axis: int) -> Expression:
-        """Return, for each element of the members, its group's value. The values have length 1 on the axis."""
+        """Return, for each element of the members, its group's value, which has length 1 on the axis."""
         rows = self.stacked(values)
         table = shaping.arranged(rows, [0 if k == axis else k + 1 for k in range(rows.ndim - 1)])
         return shaping.take(table, axis, self._codes(members, axis))

@@ -1,7 +1,7 @@
 """The places where xarray asks for Dask by name, not for a chunk manager.
 
 Without these, each would load the array, or hand it to Dask. A hook does nothing unless it meets one of our
-arrays, and none is installed until one of those is made.
+arrays, and none is installed until xarray is given one of those.
 """
 
 import functools
@@ -19,7 +19,7 @@ from outsize.labelled.array import ChunkedArray, lazy
 Function = Callable[..., Any]
 
 
-def _around(*places: str) -> Callable[[Function], Function]:
+def around(*places: str) -> Callable[[Function], Function]:
     """Put a function in each place, as ``module:name``. Its first argument is what was there."""
 
     def install(hook: Function) -> Function:
@@ -27,7 +27,8 @@ def _around(*places: str) -> Callable[[Function], Function]:
             module, path = place.split(":")
             *owners, name = path.split(".")
             owner = functools.reduce(getattr, owners, importlib.import_module(f"xarray.{module}"))
-            setattr(owner, name, _hooked(hook, getattr(owner, name)))
+            if hasattr(owner, name):  # not every version of xarray has every place
+                setattr(owner, name, _hooked(hook, getattr(owner, name)))
         return hook
 
     return install
@@ -43,60 +44,66 @@ def _is_ours(x: Any) -> bool:
     return any(isinstance(getattr(v, "_data", v), ChunkedArray) for v in variables)
 
 
-@_around("core.dataset:Dataset.chunk", "core.variable:Variable.chunk")
+@around("core.dataset:Dataset.chunk", "core.variable:Variable.chunk")
 def _stay_ours(chunk: Function, self: Any, *args: Any, **kwargs: Any) -> Any:
     if kwargs.get("chunked_array_type") is None and _is_ours(self):
         kwargs["chunked_array_type"] = "outsize"
     return chunk(self, *args, **kwargs)
 
 
-@_around("core.groupby:GroupBy._binary_op")
+@around("core.groupby:GroupBy._binary_op")
 def _with_a_table_of_ours(binary_op: Function, self: Any, other: Any, *args: Any, **kwargs: Any) -> Any:
     if isinstance(other, xr.DataArray | xr.Dataset) and _is_ours(self._original_obj) and not other.chunks:
         other = other.chunk(chunked_array_type="outsize")
     return binary_op(self, other, *args, **kwargs)
 
 
-@_around("core._aggregations:contains_only_chunked_or_numpy", "core.groupby:contains_only_chunked_or_numpy")
+@around("core._aggregations:contains_only_chunked_or_numpy", "core.groupby:contains_only_chunked_or_numpy")
 def _not_for_flox(suits_flox: Function, x: Any) -> bool:
     return suits_flox(x) and not _is_ours(x)
 
 
-@_around("core.indexing:ArrayApiIndexingAdapter._vindex_get")
+@around("core.indexing:ArrayApiIndexingAdapter._vindex_get")
 def _get_points(get: Function, self: Any, indexer: Any) -> Any:
-    return xr.core.nputils.NumpyVIndexAdapter(self.array)[indexer.tuple] if _is_ours(self.array) else get(self, indexer)
+    return (
+        xr.core.nputils.NumpyVIndexAdapter(self.array)[indexer.tuple]
+        if _is_ours(self.array)
+        else get(self, indexer)
+    )
 
 
-@_around("core.indexing:ArrayApiIndexingAdapter._vindex_set")
+@around("core.indexing:ArrayApiIndexingAdapter._vindex_set")
 def _set_points(put: Function, self: Any, indexer: Any, value: Any) -> None:
     if not _is_ours(self.array):
         return put(self, indexer, value)
     xr.core.nputils.NumpyVIndexAdapter(self.array)[indexer.tuple] = value
 
 
-@_around("core.indexing:ArrayApiIndexingAdapter._oindex_set")
+@around("core.indexing:ArrayApiIndexingAdapter._oindex_set")
 def _set_grid(put: Function, self: Any, indexer: Any, value: Any) -> None:
     if not _is_ours(self.array):
         return put(self, indexer, value)
     self.array[xr.core.indexing._outer_to_numpy_indexer(indexer, self.array.shape)] = value
 
 
-@_around("core.duck_array_ops:_push")
+@around("core.duck_array_ops:_push")
 def _push(push: Function, array: Any, n: int | None = None, axis: int = -1) -> Any:
     return numerics.push(array, n, axis) if _is_ours(array) else push(array, n, axis)
 
 
-@_around("computation.fit:is_duck_dask_array")
+@around("computation.fit:is_duck_dask_array")
 def _is_too_costly_to_look_at(is_dask: Function, x: Any) -> bool:
     return _is_ours(x) or is_dask(x)
 
 
-@_around("core.nputils:least_squares")
-def _least_squares(solve: Function, lhs: np.ndarray, rhs: Any, rcond: Any = None, skipna: bool = False) -> Any:
+@around("core.nputils:least_squares")
+def _least_squares(
+    solve: Function, lhs: np.ndarray, rhs: Any, rcond: Any = None, skipna: bool = False
+) -> Any:
     return (numerics.least_squares if _is_ours(rhs) else solve)(lhs, rhs, rcond, skipna)
 
 
-@_around("backends.zarr:extract_zarr_variable_encoding")
+@around("backends.zarr:extract_zarr_variable_encoding")
 def _with_chunks(extract: Function, variable: Any, *args: Any, **kwargs: Any) -> Any:
     if isinstance(variable._data, ChunkedArray | DiskArray) and variable.ndim:
         named = variable.encoding.get("chunks")
@@ -104,8 +111,3 @@ def _with_chunks(extract: Function, variable: Any, *args: Any, **kwargs: Any) ->
             variable = variable.copy(deep=False)
             variable.encoding = variable.encoding | {"chunks": sinks.chunks_for(lazy(variable._data))}
     return extract(variable, *args, **kwargs)
-
-
-@_around("backends.common:ArrayWriter.add")
-def _streamed(add: Function, self: Any, source: Any, *args: Any, **kwargs: Any) -> None:
-    add(self, lazy(source) if isinstance(source, DiskArray) else source, *args, **kwargs)

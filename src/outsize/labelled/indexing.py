@@ -32,7 +32,10 @@ def checked(index: np.ndarray | Expression, axis: int, length: int) -> np.ndarra
     message = f"An index is out of bounds for axis {axis}, which has length {length}."
     if isinstance(index, Expression):
         index = cast(index, np.int64)
-        operands = elementwise(_wrapped, [index], np.int64, length), elementwise(_in_bounds, [index], bool, length)
+        operands = (
+            elementwise(_wrapped, [index], np.int64, length),
+            elementwise(_in_bounds, [index], bool, length),
+        )
         return expression(Require(IndexError, message), operands, index.shape, np.int64)
     if index.size and not -length <= int(index.min()) <= int(index.max()) < length:
         raise IndexError(message)
@@ -43,7 +46,9 @@ def _plain(key: Sequence[Entry], shape: Shape) -> tuple[list[_Plain], bool]:
     """Return an entry for each axis and each new axis, and whether the arrays among them are neighbours."""
     arrays = [k for k, entry in enumerate(key) if not isinstance(entry, slice | EllipsisType | None)]
     widths = [
-        entry.ndim if isinstance(entry, np.ndarray) and entry.dtype == bool else entry is not None and entry is not ...
+        entry.ndim
+        if isinstance(entry, np.ndarray) and entry.dtype == bool
+        else entry is not None and entry is not ...
         for entry in key
     ]
     if sum(entry is ... for entry in key) > 1 or sum(widths) > len(shape):
@@ -60,7 +65,9 @@ def _plain(key: Sequence[Entry], shape: Shape) -> tuple[list[_Plain], bool]:
             entries.append(range(shape[axis])[entry])
         elif isinstance(entry, np.ndarray) and entry.dtype == bool:
             if entry.shape != shape[axis : axis + width] or not width:
-                raise IndexError(f"A mask of shape {entry.shape} does not fit the shape {shape} at axis {axis}.")
+                raise IndexError(
+                    f"A mask of shape {entry.shape} does not fit the shape {shape} at axis {axis}."
+                )
             entries += entry.nonzero()
         else:
             index = entry if isinstance(entry, np.ndarray | Expression) else np.asarray(operator.index(entry))
@@ -95,9 +102,9 @@ def getitem(x: Expression, key: Sequence[Entry]) -> Expression:
     x, kept, picked = _pick(x, arrays)
     order: list[int | None] = [] if are_neighbours else list(picked)
     axes = iter(kept)
-    for entry in entries:
-        axis_now = None if entry is None else next(axes)
-        if isinstance(entry, range | None):
+    for given in entries:
+        axis_now = None if given is None else next(axes)
+        if isinstance(given, range | None):
             order.append(axis_now)
         elif picked and picked[0] not in order:
             order += picked
@@ -114,7 +121,9 @@ def _pick(
     try:
         points = np.broadcast_shapes(*(index.shape for index in arrays.values()))
     except ValueError:
-        raise IndexError(f"Indices of shapes {[i.shape for i in arrays.values()]} do not broadcast.") from None
+        raise IndexError(
+            f"Indices of shapes {[i.shape for i in arrays.values()]} do not broadcast."
+        ) from None
     place = first if axes[-1] - first == len(others) else 0
     rest = [axis for axis in range(x.ndim) if axis not in arrays]
     shape = *(x.shape[a] for a in rest[:place]), *points, *(x.shape[a] for a in rest[place:])

@@ -1,5 +1,6 @@
 """What xarray's chunk manager does."""
 
+import functools
 import threading
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -14,7 +15,7 @@ from outsize.labelled.gufuncs import apply_gufunc
 from outsize.labelled.manipulation import along_lanes
 from outsize.labelled.sinks import VariableSink
 
-__all__ = ["ChunkedArray", "apply_gufunc", "compute", "from_array", "persist", "reduction", "store"]
+__all__ = ["ChunkedArray", "apply_gufunc", "compute", "from_array", "full", "persist", "reduction", "store"]
 
 
 def from_array(data: Any, chunks: Any) -> Any:
@@ -24,6 +25,11 @@ def from_array(data: Any, chunks: Any) -> Any:
     x = lazy(data) if isinstance(data, np.ndarray | DiskArray) else ChunkedArray(backends.from_backend(data))
     named = x.rechunk(chunks)
     return x if all(length == x.shape[axis] for axis, length in named._hint.items()) else named
+
+
+def full(shape: Sequence[int], fill_value: object, dtype: Any = None, **chunks: object) -> Any:
+    """`xarray.full_like` asks for this."""
+    return np.full_like(lazy(0), fill_value, dtype or np.asarray(fill_value).dtype, shape=shape)
 
 
 def _each_lazy(arrays: Sequence[Any], function: Callable[..., Sequence[Any]]) -> tuple[Any, ...]:
@@ -54,12 +60,13 @@ def reduction(
 ) -> ChunkedArray:
     """Reduce whole lanes with the first function, and then their single values with the others."""
 
-    def reduce(lanes: np.ndarray) -> np.ndarray:
-        for function in functions:
-            lanes = function(lanes, axis=(lanes.ndim - 1,), keepdims=True)
-        return lanes
-
     others = [k for k in range(x.ndim) if k not in axes]
     lanes = x.transpose([*others, *axes]).reshape([*(x.shape[k] for k in others), -1])
     shape = [1 if k in axes else n for k, n in enumerate(x.shape) if keepdims or k not in axes]
-    return along_lanes(reduce, lanes, len(others), 1, dtype).reshape(shape)
+    return along_lanes(functools.partial(_reduce_lanes, functions), lanes, len(others), 1, dtype).reshape(shape)
+
+
+def _reduce_lanes(functions: Sequence[Callable[..., Any]], lanes: np.ndarray) -> np.ndarray:
+    for function in functions:
+        lanes = function(lanes, axis=(lanes.ndim - 1,), keepdims=True)
+    return lanes

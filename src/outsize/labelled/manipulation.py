@@ -4,7 +4,6 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
@@ -13,7 +12,7 @@ from numpy.typing import DTypeLike
 from outsize.labelled import groups, shaping
 from outsize.labelled.array import ChunkedArray, NotLazy, expression_of, implements, lazy
 from outsize.labelled.blocks import Core, blockwise
-from outsize.labelled.elementwise import cast, elementwise
+from outsize.labelled.elementwise import InJax, cast, elementwise
 from outsize.labelled.expression import Apply, Expression, can_be_lazy, expression, replaced
 
 
@@ -41,8 +40,8 @@ def _rearranged(function: Callable[..., Any], a: ChunkedArray, *args: object, **
     return ChunkedArray(shaping.arranged(a._expression, order))
 
 
-for _function in (np.transpose, np.moveaxis, np.swapaxes, np.rollaxis, np.squeeze, np.expand_dims):
-    implements(_function)(functools.partial(_rearranged, _function))
+for _moving in (np.transpose, np.moveaxis, np.swapaxes, np.rollaxis, np.squeeze, np.expand_dims):
+    implements(_moving)(functools.partial(_rearranged, _moving))
 
 
 @implements(np.reshape)
@@ -79,7 +78,9 @@ def _astype(x: ChunkedArray, dtype: DTypeLike, **options: object) -> Any:
 
 
 @implements(np.full_like)
-def _full_like(a: ChunkedArray, fill_value: Any, dtype: Any = None, *, shape: Any = None, **layout: object) -> Any:
+def _full_like(
+    a: ChunkedArray, fill_value: Any, dtype: Any = None, *, shape: Any = None, **layout: object
+) -> Any:
     dtype, shape = np.dtype(a.dtype if dtype is None else dtype), a.shape if shape is None else shape
     if not can_be_lazy(dtype):
         return np.full(shape, fill_value, dtype)
@@ -101,7 +102,9 @@ def _where(condition: object, *choices: object) -> ChunkedArray:
     if len(choices) != 2:
         raise NotLazy
     first, second = _promoted(choices)
-    return ChunkedArray(elementwise(jnp.where, [cast(expression_of(condition), bool), first, second], first.dtype))
+    return ChunkedArray(
+        elementwise(InJax("where"), [cast(expression_of(condition), bool), first, second], first.dtype)
+    )
 
 
 @implements(np.concatenate)
@@ -121,7 +124,9 @@ def _stack(arrays: Sequence[Any], axis: int = 0, **options: Any) -> Any:
     return _concatenate([np.expand_dims(lazy(x), axis) for x in arrays], axis, **options)
 
 
-def _of_positions(function: Callable[..., Any], a: object, *args: Any, axis: Any = None, **options: Any) -> Any:
+def _of_positions(
+    function: Callable[..., Any], a: object, *args: Any, axis: Any = None, **options: Any
+) -> Any:
     """Apply a function that selects along an axis, by applying it to the positions."""
     if any(isinstance(x, ChunkedArray) for x in args):
         raise NotLazy
@@ -177,12 +182,22 @@ def _pad(array: ChunkedArray, pad_width: Any, mode: Any = "constant", **options:
             sides = [(before, after)] if fills[0] is fills[1] else [(before, 0), (0, after)]
             for fill, side in zip(fills, sides):
                 shape = replaced(x.shape, axis, x.shape[axis] + sum(side))
-                x = ChunkedArray(expression(Apply(_padded, (axis, *side)), [x._expression, fill], shape, x.dtype))
+                x = ChunkedArray(
+                    expression(Apply(_padded, (axis, *side)), [x._expression, fill], shape, x.dtype)
+                )
         elif mode in ("edge", "wrap", "reflect", "symmetric") and options.get("reflect_type") != "odd":
             x = _of_positions(np.pad, x, (before, after), mode, axis=axis)
         else:
-            own = {k: v if isinstance(v, str | None) else np.broadcast_to(v, (x.ndim, 2))[axis] for k, v in options.items()}
-            x = along_lanes(functools.partial(_pad_lanes, (before, after), mode, own), x, axis, before + x.shape[axis] + after)
+            own = {
+                k: v if isinstance(v, str | None) else np.broadcast_to(v, (x.ndim, 2))[axis]
+                for k, v in options.items()
+            }
+            x = along_lanes(
+                functools.partial(_pad_lanes, (before, after), mode, own),
+                x,
+                axis,
+                before + x.shape[axis] + after,
+            )
     return x
 
 

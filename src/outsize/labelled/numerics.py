@@ -13,17 +13,19 @@ from numpy.lib.array_utils import normalize_axis_index
 from outsize.labelled import shaping
 from outsize.labelled.array import ChunkedArray, NotLazy, expression_of, implements, lazy
 from outsize.labelled.blocks import Core, blockwise
-from outsize.labelled.elementwise import elementwise
+from outsize.labelled.elementwise import InJax, elementwise
 from outsize.labelled.expression import Apply, expression, is_time
 from outsize.labelled.statistics import Axis, axes_of
+
+_LEAST_SHARE = 1e-7  # of the basis, that the values which are present must span
 
 
 def _part(function: Callable[[Array], Array], val: ChunkedArray) -> ChunkedArray:
     return ChunkedArray(elementwise(function, [val._expression], np.finfo(val.dtype).dtype))
 
 
-implements(np.real)(lambda val: _part(jnp.real, val) if val.dtype.kind == "c" else val)
-implements(np.imag)(lambda val: _part(jnp.imag, val) if val.dtype.kind == "c" else np.zeros_like(val))
+implements(np.real)(lambda val: _part(InJax("real"), val) if val.dtype.kind == "c" else val)
+implements(np.imag)(lambda val: _part(InJax("imag"), val) if val.dtype.kind == "c" else np.zeros_like(val))
 
 
 @implements(np.clip)
@@ -56,7 +58,9 @@ def _of_each_element(function: Callable[..., np.ndarray], count: int, *args: Any
     options = [*args[count:], *kwargs.values()]
     if len(args) < count or any(isinstance(x, ChunkedArray) or is_time(np.asarray(x).dtype) for x in options):
         raise NotLazy
-    call = _WithOptions(function, tuple(map(frozen, args[count:])), tuple((k, frozen(x)) for k, x in kwargs.items()))
+    call = _WithOptions(
+        function, tuple(map(frozen, args[count:])), tuple((k, frozen(x)) for k, x in kwargs.items())
+    )
     arrays = list(map(lazy, args[:count]))
     dtype = call(*(np.ones(1, x.dtype) for x in arrays)).dtype
     return ChunkedArray(blockwise(call, [x._expression for x in arrays], [Core((), dtype)])[0])
@@ -88,7 +92,9 @@ def _gradient(f: object, *spacings: Any, axis: Axis = None, edge_order: int = 1)
     if spacings and len(spacings) != len(axes):
         raise TypeError(f"gradient needs a spacing for each of {len(axes)} axes, and has {len(spacings)}.")
     x = x if x.dtype.kind in "fc" else x.astype(np.float64)
-    slopes = tuple(_slope(x, k, np.asarray(h), edge_order) for k, h in zip(axes, spacings or [1.0] * len(axes)))
+    slopes = tuple(
+        _slope(x, k, np.asarray(h), edge_order) for k, h in zip(axes, spacings or [1.0] * len(axes))
+    )
     return slopes if len(slopes) > 1 else slopes[0]
 
 
@@ -98,7 +104,11 @@ def _slope(x: Any, axis: int, spacing: np.ndarray, edge_order: int) -> ChunkedAr
         raise ValueError(f"gradient has {spacing.shape} coordinates for an axis of length {count}.")
     if count < width:
         raise ValueError(f"gradient needs {width} values along an axis, and has {count}.")
-    steps = np.diff(spacing.astype(np.float64)) if spacing.ndim else np.full(min(count - 1, 2), spacing, np.float64)
+    steps = (
+        np.diff(spacing.astype(np.float64))
+        if spacing.ndim
+        else np.full(min(count - 1, 2), spacing, np.float64)
+    )
 
     def laid(weights: np.ndarray) -> np.ndarray:
         return weights.reshape(-1, *[1] * (x.ndim - axis - 1))
@@ -122,7 +132,7 @@ def _slope(x: Any, axis: int, spacing: np.ndarray, edge_order: int) -> ChunkedAr
     return ChunkedArray(shaping.side_by_side(parts, axis))
 
 
-def _pushed(x: Array, axis: int, limit: int) -> Array:
+def pushed(x: Array, axis: int, limit: int) -> Array:
     def step(carry: tuple[Array, Array], row: Array) -> tuple[tuple[Array, Array], Array]:
         is_gap = jnp.isnan(row)
         last, age = jnp.where(is_gap, carry[0], row), jnp.where(is_gap, jnp.minimum(carry[1], limit) + 1, 0)
@@ -138,25 +148,29 @@ def push(x: ChunkedArray, limit: int | None, axis: int) -> ChunkedArray:
     if x.dtype.kind != "f":
         return x.copy()
     axis = normalize_axis_index(axis, x.ndim)
-    step = Apply(_pushed, (axis, x.shape[axis] if limit is None else int(limit)))
+    step = Apply(pushed, (axis, x.shape[axis] if limit is None else int(limit)))
     return ChunkedArray(expression(step, [x._expression], x.shape, x.dtype))
 
 
 def _solve(scales: np.ndarray, gram: np.ndarray, moments: np.ndarray, counts: np.ndarray) -> np.ndarray:
     """Solve the normal equations of each lane in an orthonormal basis, where they are well conditioned."""
-    is_full = counts >= len(scales)
+    is_regular = np.linalg.det(gram) > _LEAST_SHARE
     solution = np.full(moments.shape, np.nan, moments.dtype)
-    solution[is_full] = (np.linalg.pinv(gram[is_full], hermitian=True) @ moments[is_full, :, None])[..., 0] / scales
-    is_short = ~is_full & (counts > 0)  # as lstsq does, take the least of the solutions
-    inverse = np.linalg.pinv(scales[:, None] * gram[is_short] * scales, rcond=1e-13, hermitian=True)
-    solution[is_short] = (inverse @ (scales * moments[is_short])[..., None])[..., 0]
+    solution[is_regular] = np.linalg.solve(gram[is_regular], moments[is_regular, :, None])[..., 0] / scales
+    is_short = ~is_regular & (counts > 0)  # as lstsq does, take the least of the solutions
+    shares, vectors = np.linalg.eigh(gram[is_short])
+    roots, vectors = np.sqrt(np.where(shares > _LEAST_SHARE**2, shares, 0))[..., None], vectors.mT
+    targets = vectors @ moments[is_short, :, None] / np.where(roots, roots, np.inf)
+    solution[is_short] = (np.linalg.pinv(roots * vectors * scales) @ targets)[..., 0]
     return solution
 
 
 def least_squares(lhs: np.ndarray, rhs: ChunkedArray, rcond: float | None, skips: bool) -> tuple[Any, Any]:
     """Return the coefficients and the residuals along the first axis. The coefficients take one read."""
     basis, scales, rotation = np.linalg.svd(lhs, full_matrices=False)
-    rank = int((scales > scales[0] * (np.finfo(float).eps * max(lhs.shape) if rcond is None else rcond)).sum())
+    rank = int(
+        (scales > scales[0] * (np.finfo(float).eps * max(lhs.shape) if rcond is None else rcond)).sum()
+    )
     basis, scales, rotation = basis[:, :rank], scales[:rank], rotation[:rank]
     y: Any = rhs.astype(np.result_type(rhs.dtype, np.float64))
     present = ~np.isnan(y) if skips else np.ones_like(y, bool)

@@ -42,7 +42,9 @@ class _OfLanes:
         below = places.astype(np.intp)
         low, high = (np.take_along_axis(lanes, k, -1) for k in (below, np.ceil(places).astype(np.intp)))
         share, step = places - below, high - low
-        values = np.where(low == high, low, np.where(share < 0.5, low + step * share, high - step * (1 - share)))
+        values = np.where(
+            low == high, low, np.where(share < 0.5, low + step * share, high - step * (1 - share))
+        )
         return values if self.skips else np.where(missing, np.nan, values)
 
 

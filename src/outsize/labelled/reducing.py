@@ -23,7 +23,7 @@ _PAIRWISE: dict[Monoid, Callable[[Array, Array], Array]] = {
 _LONGEST_SINGLE_SUM = 2**12  # a group is summed in order, so that the error of float32 grows with its length
 
 
-def identity(monoid: Monoid, dtype: np.dtype) -> np.generic:
+def identity(monoid: Monoid, dtype: np.dtype) -> np.number:
     if monoid in ("sum", "prod"):
         return dtype.type(monoid == "prod")
     if dtype.kind in "iu":
@@ -99,7 +99,10 @@ class ByGroup(Operation):
         update = getattr(table, {"sum": "add", "prod": "multiply"}.get(self.monoid, self.monoid))
         is_sorted = bool((np.diff(codes) >= 0).all())
         return update(
-            x.astype(dtype), mode="promise_in_bounds", indices_are_sorted=is_sorted, wrap_negative_indices=False
+            x.astype(dtype),
+            mode="promise_in_bounds",
+            indices_are_sorted=is_sorted,
+            wrap_negative_indices=False,
         ).astype(x.dtype)
 
     def operand_axis(self, axis: int) -> int | None:

@@ -40,9 +40,13 @@ class VariableSink(Sink):
 
     shared = False
 
-    def __init__(self, x: ChunkedArray, target: Any, region: Sequence[slice] | None, lock: threading.Lock) -> None:
+    def __init__(
+        self, x: ChunkedArray, target: Any, region: Sequence[slice] | None, lock: threading.Lock
+    ) -> None:
         self.shape, self.dtype, self._values, self._target = x.shape, carrier(x.dtype), x.dtype, target
-        self._corner = [part.indices(n)[0] for part, n in zip(region, target.shape)] if region else [0] * x.ndim
+        self._corner = (
+            [part.indices(n)[0] for part, n in zip(region, target.shape)] if region else [0] * x.ndim
+        )
         chunks = _chunks_of(target)
         self._cell, self.layout = plan_cells(x.shape, self.dtype, chunks)
         is_aligned = chunks is not None and not any(at % n for at, n in zip(self._corner, chunks))

@@ -36,7 +36,9 @@ def _reduction(function: Callable[..., Any], kept: Kept) -> None:
     takes_dtype = "dtype" in function.__wrapped__.__code__.co_varnames[:3]  # type: ignore[attr-defined]
 
     @implements(function)
-    def lazily(a: object, axis: Axis = None, *dtype: DTypeLike, keepdims: bool = False, **options: Any) -> Any:
+    def lazily(
+        a: object, axis: Axis = None, *dtype: DTypeLike, keepdims: bool = False, **options: Any
+    ) -> Any:
         if options.keys() & {"where", "initial", "mean"} or len(dtype) > takes_dtype:
             raise NotLazy
         x, chosen = lazy(a), dtype[0] if dtype else options.pop("dtype", None)
@@ -74,13 +76,13 @@ def _sum(x: Any, axes: Shape, dtype: np.dtype) -> Any:
     if is_time(x.dtype):
         total = _reduce("sum", x.astype(np.int64), axes).astype(x.dtype)
         return np.where(_any(np.isnan(x), axes), np.asarray("NaT", x.dtype), total)
-    if x.dtype == bool and dtype == np.int64 and _length(x, axes) < 2**31:
+    if x.dtype.kind == "b" and dtype == np.int64 and _length(x, axes) < 2**31:
         return _reduce("sum", x.astype(np.int32), axes).astype(dtype)
-    return _reduce("max" if dtype == bool else "sum", x.astype(dtype).astype(_working(dtype)), axes)
+    return _reduce("max" if dtype.kind == "b" else "sum", x.astype(dtype).astype(_working(dtype)), axes)
 
 
 def _prod(x: Any, axes: Shape, dtype: np.dtype) -> Any:
-    return _reduce("min" if dtype == bool else "prod", x.astype(dtype), axes)
+    return _reduce("min" if dtype.kind == "b" else "prod", x.astype(dtype), axes)
 
 
 def _any(x: Any, axes: Shape, dtype: np.dtype | None = None) -> Any:
@@ -115,7 +117,9 @@ def _real(dtype: np.dtype) -> np.dtype:
     return np.finfo(dtype).dtype if dtype.kind in "fc" else np.dtype(np.float64)
 
 
-def _variance(skips: bool, x: Any, axes: Shape, dtype: np.dtype, ddof: float = 0, correction: float = 0) -> Any:
+def _variance(
+    skips: bool, x: Any, axes: Shape, dtype: np.dtype, ddof: float = 0, correction: float = 0
+) -> Any:
     real = _real(_working(dtype))
     x = x.astype(np.promote_types(real, np.complex64) if x.dtype.kind == "c" else real)
     deviations = x - _mean(skips, x, axes, x.dtype)

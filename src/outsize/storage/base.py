@@ -79,6 +79,10 @@ class Source(abc.ABC):
         """What `unpack` has yet to copy."""
         return 0
 
+    def within(self, budget: int) -> "Source":
+        """The same array, read in smaller pieces if its own would not fit and the choice is ours."""
+        return self
+
     def memmap(self) -> np.memmap | None:
         """A read-only map of the whole array, or None if it is not stored as it is in memory."""
         return None

@@ -74,6 +74,8 @@ def _open_array(value: Any, options: Options) -> Source:
         return IndexedSource(array, value.dtype.numpy_dtype, chunks, "The TensorStore", None)
     if is_instance(value, "xarray", "DataArray") or is_instance(value, "xarray", "Variable"):
         return _from_xarray(value, options)
+    if is_instance(value, "outsize.labelled.array", "ChunkedArray"):
+        return value._as_source()
     if isinstance(value, np.ma.MaskedArray):
         return ReaderSource(value, value.dtype, None, "The masked array", is_thread_safe=True)
     if isinstance(value, np.ndarray):
@@ -131,6 +133,10 @@ def _from_xarray(array: Any, options: Options) -> Source:
     held: Any = getattr(variable, "_data", None)  # `data` would load it
     if type(held) in (np.ndarray, np.memmap):
         return MemorySource(held, name)
+    if is_instance(held, "outsize.labelled.array", "ChunkedArray"):
+        return held._as_source()
+    if is_instance(held, "outsize.disk.array", "DiskArray"):
+        return held._stored()
     file = File.snapshot(resolve(origin)) if isinstance(origin, str) and os.path.isfile(origin) else None
     chunks = array.chunks
     if not chunks and all(isinstance(preferred.get(dim), int) for dim in array.dims):

@@ -46,8 +46,10 @@ def open_source(
         raise StorageError(
             "shape and offset describe raw binary, which needs a dtype too. Give one, or neither."
         )
+    if key and key.startswith("/") and not _has_key(source, key):  # as HDF5's own tools show it
+        key = key.strip("/") or None
     options = Options(key, decode, missing_chunks)
-    parts = _expand(source)
+    parts = expand(source)
     names = [_name(part) for part in parts]
     if dtype is not None:
         files = [_regular_file(resolve(_local(part))) for part in parts]
@@ -65,6 +67,10 @@ def open_source(
     if dtype is not None:
         _require_as_described(opened, dtype, shape, names[0])
     return opened
+
+
+def _has_key(source: Any, key: str) -> bool:
+    return _is_path(source) and key in _read_contents(expand(source)[0], Options()).arrays
 
 
 def _has_header(file: File, offset: Any) -> bool:
@@ -104,8 +110,14 @@ def open_arrays(path: str | Path) -> dict[Any, Source]:
 
 def read_metadata(source: Any) -> dict[str, str]:
     """The text stored beside the arrays of a `Source`'s file, or of anything that `open_source` takes."""
-    holder = source if isinstance(source, Source) else _read_contents(_expand(source)[0], Options())
-    return {key: value for key, value in holder.metadata.items() if key != trees.STRUCTURE}
+    holder = source if isinstance(source, Source) else _read_contents(expand(source)[0], Options())
+    return {key: value for key, value in holder.metadata.items() if key not in (trees.STRUCTURE, trees.VARIABLE)}
+
+
+def names_dimensions(source: Any) -> bool:
+    """Whether a container, or the first of several, names an axis."""
+    contents = _read_contents(expand(source)[0], Options())
+    return None not in contents.arrays and _names_dimensions(contents, None)
 
 
 def _is_path(source: object) -> bool:
@@ -125,12 +137,12 @@ def _local(source: Any) -> Path:
     return Path(local_name(os.fsdecode(source)))
 
 
-def _expand(source: Any) -> list[Any]:
+def expand(source: Any) -> list[Any]:
     """The things to join: a list in its own order, the matches of a glob in natural order."""
     if isinstance(source, list | tuple):
         if not source:
             raise StorageError("The list of files is empty. Give at least one.")
-        return [part for entry in source for part in _expand(entry)]
+        return [part for entry in source for part in expand(entry)]
     if not _is_path(source) or is_remote(source):
         return [source]
     pattern = os.path.expanduser(local_name(os.fsdecode(source)))
@@ -250,6 +262,8 @@ def _shared_metadata(tables: list[Contents]) -> dict[str, str]:
 
 
 def _select(contents: Contents, key: str | None, name: str) -> Any:
+    if key is None and contents.metadata.get(trees.VARIABLE, "") in contents.arrays:
+        key = contents.metadata[trees.VARIABLE]
     if key in contents.arrays:
         return contents.open(key)
     prefix = f"{key.rstrip('/')}/" if key is not None else ""

@@ -46,13 +46,10 @@ class Output:
         suffix = Path(name).suffix.lower()
         if suffix not in formats.WRITERS:
             raise StorageError(
-                f"The suffix of {name} names no format to write. Use one of {', '.join(formats.WRITERS)}."
+                f"The suffix of {name} names no format to write. Use one of {', '.join(formats.WRITERS)}, "
+                "or .nc for a Dataset of xarray."
             )
-        self._suffix, self._is_zarr, self._overwrite = suffix, suffix == ".zarr", overwrite
-        self._target = name.rstrip("/") if is_remote(name) else resolve(name)
-        self._folder: LockedFolder | None = None
-        self._move: Move | None = None
-        self._is_uploading = False
+        self._aim(name, overwrite)
 
         leaves, structure = trees.flatten(tree_of_specs)
         specs = _make_specs(leaves, chunks, suffix, name)
@@ -75,13 +72,24 @@ class Output:
             self._discard()
             raise
 
+    def _aim(self, name: str, overwrite: bool) -> None:
+        self._suffix, self._overwrite = Path(name).suffix.lower(), overwrite
+        self._is_zarr = self._suffix == ".zarr"
+        self._target = name.rstrip("/") if is_remote(name) else resolve(name)
+        self._folder: LockedFolder | None = None
+        self._move: Move | None = None
+        self._is_uploading = False
+
+    def _make_room(self, target: Path) -> None:
+        if not target.parent.is_dir():
+            raise StorageError(f"The folder {target.parent} does not exist. Create it first.")
+        self._check_replaceable(target)
+        self._folder = LockedFolder(target.parent, PARTIAL)
+        self._draft_path = self._folder.path / target.name
+
     def _begin_local(self, target: Path, specs: dict[str, Spec], metadata: dict[str, str]) -> None:
         with writing(target, self._nbytes):
-            if not target.parent.is_dir():
-                raise StorageError(f"The folder {target.parent} does not exist. Create it first.")
-            self._check_replaceable(target)
-            self._folder = LockedFolder(target.parent, PARTIAL)
-            self._draft_path = self._folder.path / target.name
+            self._make_room(target)
             if self._is_zarr:  # whose size is not known until it is compressed
                 from outsize.storage.formats.zarr import stores, writer
 
@@ -124,12 +132,15 @@ class Output:
         """Do all that can be done before anything shows."""
         if isinstance(target := self._target, Path):
             with writing(target, self._nbytes):
-                if self._is_zarr:
-                    self._draft.finish()
+                self._finish_draft()
                 self._check_replaceable(target)
                 inherit_permissions(self._draft_path, target)
                 sync_tree(self._draft_path)
                 self._move = Move(self._draft_path, target, overwrite=self._overwrite)
+
+    def _finish_draft(self) -> None:
+        if self._is_zarr:
+            self._draft.finish()
 
     def _show(self, *, is_last: bool) -> list[Source]:
         if self._move:
@@ -138,6 +149,9 @@ class Output:
                 self._move.make(is_last=is_last)
         else:
             self._draft.finish()
+        return self._arrays()
+
+    def _arrays(self) -> list[Source]:
         arrays = open_arrays(self._target)
         return list(arrays.values()) if self._lone else [arrays[key] for key in self._keys]
 
@@ -164,6 +178,36 @@ class Output:
 
     def __exit__(self, *exception: object) -> None:
         self._discard()
+
+
+class LibraryOutput(Output):
+    """A local file or store that another library writes, at ``draft``."""
+
+    def __init__(self, path: PathLike, nbytes: int, *, overwrite: bool) -> None:
+        self._aim(local_name(os.fspath(path)), overwrite)
+        self._nbytes, self.sinks = nbytes, []
+        if not isinstance(self._target, Path):
+            raise StorageError(f"Labels are saved to local paths only. For {self._target}, call to_zarr.")
+        with self.blamed():
+            self._make_room(self._target)
+        self.draft = self._draft_path
+
+    def blamed(self) -> contextlib.AbstractContextManager[None]:
+        """Name the target, not the draft, if the file system fails."""
+        return writing(Path(self._target), self._nbytes)
+
+    def _finish_draft(self) -> None:
+        """The library has closed it."""
+
+    def _arrays(self) -> list[Source]:
+        return []
+
+
+def chunk_lengths(chunks: Sequence[int | None], shape: Sequence[int]) -> tuple[int, ...]:
+    """Return the chunks that a user named, of which -1 and None are a whole axis."""
+    if not all(length in (None, -1) or (is_count(length) and length) for length in chunks):
+        raise StorageError(f"chunks={chunks} must be positive lengths, or -1 for a whole axis.")
+    return tuple(max(1, n if c is None or c == -1 else min(int(c), n)) for c, n in zip(chunks, shape))
 
 
 def publish_together(outputs: Sequence[Output]) -> list[list[Source]]:
@@ -200,8 +244,7 @@ def _make_specs(leaves: dict[str, Any], chunks: Any, suffix: str, name: str) -> 
         if suffix in (".npy", ".safetensors"):
             raise StorageError(f"{name} has no chunks. Leave them out, or use .zarr or .h5.")
         chunks = list(chunks) if np.iterable(chunks) else [chunks]
-        if not all(length in (None, -1) or (is_count(length) and length > 0) for length in chunks):
-            raise StorageError(f"chunks={chunks} must be positive lengths, or -1 for a whole axis.")
+        chunk_lengths(chunks, ())
     specs = {}
     for key, leaf in leaves.items():
         try:
@@ -220,7 +263,7 @@ def _make_specs(leaves: dict[str, Any], chunks: Any, suffix: str, name: str) -> 
             )
         blocks = None
         if chunks is not None and len(chunks) == len(shape):
-            blocks = tuple(max(1, n if c in (None, -1) else min(int(c), n)) for c, n in zip(chunks, shape))
+            blocks = chunk_lengths(chunks, shape)
         specs[key] = Spec(shape, dtype, blocks)
     if chunks is not None and all(spec.chunks is None for spec in specs.values()):
         raise StorageError(f"chunks={tuple(chunks)} suits no array for {name}. Give a length for each axis.")

@@ -13,6 +13,7 @@ import numpy as np
 
 from outsize.errors import OutsizeError, StorageError
 from outsize.storage import boxes, cf
+from outsize.storage.base import Source
 from outsize.storage.boxes import Shape
 from outsize.storage.chunked import Decoder, IndexedSource
 from outsize.storage.contents import NotNumeric, is_count
@@ -20,6 +21,7 @@ from outsize.storage.files import File
 from outsize.storage.foreign import is_instance
 
 _MASKING = {"_FillValue", "missing_value", "valid_min", "valid_max", "valid_range"}
+_CELLS_IN_BUDGET = 32
 
 # One for all readers, since a library such as netCDF-C shares its state between files.
 _one_at_a_time = threading.RLock()
@@ -96,6 +98,15 @@ class ReaderSource(IndexedSource):
             list(itertools.accumulate(axis)) if set(axis[:-1]) - {max(axis, default=0)} else []
             for axis in lengths or [()] * len(shape)
         ]
+
+    def within(self, budget: int) -> Source:
+        # Dask reads just a slice of a chunk that is a file's, and xarray makes one chunk of each file.
+        if 2 * self.layout.workspace <= budget or not is_instance(
+            getattr(self.array, "_data", self.array), "dask.array", "Array"
+        ):
+            return self
+        cells = boxes.fit(self.cell, budget // _CELLS_IN_BUDGET // self.dtype.itemsize)
+        return ReaderSource(self.array, self.dtype, cells, self.name, self.file, is_thread_safe=True)
 
     @contextlib.contextmanager
     def decoding(self) -> Iterator[Decoder]:

@@ -8,6 +8,7 @@ from outsize.errors import StorageError
 from outsize.storage.contents import MAX_DEPTH, damaged, parse_json
 
 STRUCTURE = "outsize.tree"  # the key in a file's metadata
+VARIABLE = "outsize.variable"  # the key that names a saved DataArray among its coordinates
 LONE_LEAF = "data"
 _VERSION = 1
 

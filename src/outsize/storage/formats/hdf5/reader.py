@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from outsize.storage import boxes, cf
+from outsize.storage import boxes, cf, trees
 from outsize.storage.base import Source
 from outsize.storage.boxes import Shape
 from outsize.storage.chunked import ChunkedSource, Decoder
@@ -47,6 +47,8 @@ def read_contents(file: File, options: Options) -> Contents:
         direct = key and isinstance(root.get(key), load_h5py().Dataset) and not _is_dimension(root[key])
         paths = {key: key} if direct else dict(list_datasets(root, file.path))
         metadata = text_items({name: _attribute(root, name) for name in root.attrs})
+        if trees.VARIABLE in root.attrs:  # NetCDF has text as bytes
+            metadata[trees.VARIABLE] = cf.text(root.attrs[trees.VARIABLE])
 
     def open_member(key: str) -> Source:
         with opened(file, describe(file.path, key)) as root:

@@ -3,7 +3,7 @@
 import base64
 import posixpath
 import struct
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,7 +15,14 @@ def dimension_names(metadata: Mapping[str, Any], attributes: Mapping[str, Any]) 
         names = list(map(posixpath.basename, netcdf.get("dimrefs", ())))
     if not isinstance(names, list | tuple) or len(names) != len(metadata["shape"]):
         return None
+    if names and list(names) == stand_in_names(metadata["shape"]):
+        return None
     return tuple(name if isinstance(name, str) else None for name in names)
+
+
+def stand_in_names(shape: Sequence[int]) -> list[str]:
+    """Return names for axes that have none, since xarray opens no array without. One name has one length."""
+    return [f"axis_of_{n}" + f"_{shape[:k].count(n) + 1}" * (n in shape[:k]) for k, n in enumerate(shape)]
 
 
 def cf_attributes(metadata: Mapping[str, Any], attributes: Mapping[str, Any]) -> dict[str, Any]:

@@ -20,6 +20,7 @@ from outsize.storage.contents import Spec, check_path_keys
 from outsize.storage.files import no_space, writing
 from outsize.storage.folders import sync_tree
 from outsize.storage.formats.zarr import DOCUMENTS, stores
+from outsize.storage.formats.zarr.attributes import stand_in_names
 from outsize.storage.formats.zarr.stores import Folder, Remote, Store, brief, chunk_key, join
 
 # Beyond Zarr's own dtypes, those that TensorStore has.
@@ -54,7 +55,8 @@ class Draft:
         self.arrays = [_Array(store, key, spec) for key, spec in zip(keys, specs.values())]
         groups = {"", *(g for key in keys for g in itertools.accumulate(key.split("/")[:-1], join))}
         self._documents: dict[str, Any] = {key: {"zarr_format": 3, "node_type": "group"} for key in groups}
-        self._documents |= {key: sink.document for key, sink in zip(keys, self.arrays)}
+        for key, sink in zip(keys, self.arrays):
+            self._documents[key] = sink.document | {"dimension_names": stand_in_names(sink.shape)}
         self._documents[""] = {**self._documents[""], "attributes": metadata}
 
     def finish(self) -> None:
