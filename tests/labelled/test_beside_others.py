@@ -40,7 +40,9 @@ def test_dask_still_works_once_outsize_has_been_used():
     t.chunk(chunked_array_type="outsize")
     found = (t.chunk(time=9).groupby("time.month") - t.groupby("time.month").mean()).ffill("time")
     assert type(found.data).__module__.startswith("dask")
-    xr.testing.assert_allclose(found, (t.groupby("time.month") - t.groupby("time.month").mean()).ffill("time"))
+    xr.testing.assert_allclose(
+        found, (t.groupby("time.month") - t.groupby("time.month").mean()).ffill("time")
+    )
 
 
 def test_a_function_that_breaks_its_declaration_is_named():

@@ -20,7 +20,9 @@ pytestmark = pytest.mark.filterwarnings("ignore:Consolidated metadata", "ignore:
 def everything(days=60):
     ds = weather(days)
     when = ds.time.where(ds.u > -1)
-    return ds.assign(when=when, age=when - ds.time[0], is_warm=ds.t > 285, name=("lat", list("abcdefghij")), one=1.5)
+    return ds.assign(
+        when=when, age=when - ds.time[0], is_warm=ds.t > 285, name=("lat", list("abcdefghij")), one=1.5
+    )
 
 
 WRITERS = {
@@ -48,7 +50,11 @@ def test_files_that_are_packed_differently_are_each_decoded(tmp_path):
     want = xr.concat([xr.load_dataset(tmp_path / f"{k}.nc") for k in range(4)], "time")
     xr.testing.assert_equal(xr.open_mfdataset(f"{tmp_path}/*.nc", **OURS).compute(), want)
     members = xr.open_mfdataset(
-        f"{tmp_path}/*.nc", combine="nested", concat_dim="run", preprocess=lambda ds: ds.drop_vars("time"), **OURS
+        f"{tmp_path}/*.nc",
+        combine="nested",
+        concat_dim="run",
+        preprocess=lambda ds: ds.drop_vars("time"),
+        **OURS,
     )
     np.testing.assert_array_equal(members.t, want.t.values.reshape(4, 10, 10, 12))
 
@@ -66,7 +72,9 @@ def test_xarray_writes_what_it_would_from_memory(tmp_path, suffix):
     for name, data in {"ours": ds.chunk(chunked_array_type="outsize"), "numpy": ds}.items():
         with oz.memory_budget("1MiB"):
             (data.to_zarr if suffix == ".zarr" else data.to_netcdf)(tmp_path / f"{name}{suffix}")
-    xr.testing.assert_identical(*(xr.load_dataset(tmp_path / f"{name}{suffix}") for name in ("ours", "numpy")))
+    xr.testing.assert_identical(
+        *(xr.load_dataset(tmp_path / f"{name}{suffix}") for name in ("ours", "numpy"))
+    )
 
 
 def test_zarr_gets_the_chunks_that_were_named_and_takes_regions_and_appends(tmp_path):
@@ -116,7 +124,9 @@ def test_a_save_that_fails_leaves_the_old_file(tmp_path, suffix):
     oz.save(path, ds)
     with pytest.raises(oz.StorageError, match="overwrite=True"):
         oz.save(path, ds)
-    failing = xr.apply_ufunc(fail, ds.chunk(chunked_array_type="outsize"), dask="parallelized", output_dtypes=[float])
+    failing = xr.apply_ufunc(
+        fail, ds.chunk(chunked_array_type="outsize"), dask="parallelized", output_dtypes=[float]
+    )
     with pytest.raises(ZeroDivisionError, match="mine"):
         oz.save(path, failing, overwrite=True)
     assert os.listdir(tmp_path) == [path.name]
@@ -129,7 +139,12 @@ def test_labels_are_not_dropped_silently(tmp_path):
 
 
 def test_every_group_that_is_saved_opens_in_xarray(tmp_path):
-    tree = {"square": np.eye(3), "row": np.arange(3), "one": np.float32(2), "inner": {"none": np.ones((0, 3))}}
+    tree = {
+        "square": np.eye(3),
+        "row": np.arange(3),
+        "one": np.float32(2),
+        "inner": {"none": np.ones((0, 3))},
+    }
     oz.save(tmp_path / "a.zarr", tree)
     found = xr.open_datatree(tmp_path / "a.zarr", engine="zarr")
     for name in ("square", "row", "one"):
@@ -139,13 +154,17 @@ def test_every_group_that_is_saved_opens_in_xarray(tmp_path):
 
 @pytest.mark.sampled(2)
 @pytest.mark.parametrize("key", [None, "t"])
-@pytest.mark.parametrize(("source", "destination"), [("a.nc", "b.zarr"), ("a.zarr", "b.nc"), ("*.nc", "b.zarr")])
+@pytest.mark.parametrize(
+    ("source", "destination"), [("a.nc", "b.zarr"), ("a.zarr", "b.nc"), ("*.nc", "b.zarr")]
+)
 def test_convert_keeps_names_and_units(tmp_path, source, destination, key):
     ds = weather(20)
     ds.to_zarr(tmp_path / "a.zarr")
     ds.isel(time=slice(None if source == "a.nc" else 8)).to_netcdf(tmp_path / "a.nc")
     ds.isel(time=slice(8, None)).to_netcdf(tmp_path / "later.nc")
-    assert not main(["convert", str(tmp_path / source), str(tmp_path / destination), *["--key", key] * bool(key)])
+    assert not main(
+        ["convert", str(tmp_path / source), str(tmp_path / destination), *["--key", key] * bool(key)]
+    )
     found = xr.load_dataset(tmp_path / destination)
     xr.testing.assert_identical(*((found.t, ds.t) if key else (found, ds)))
 

@@ -106,7 +106,9 @@ def folder(tmp_path_factory):
 def opened(folder, kind):
     if kind == "zarr":
         return xr.open_zarr(folder / "all.zarr", consolidated=False, **OURS)
-    return xr.open_mfdataset(f"{folder}/*.nc", data_vars="minimal", compat="override", coords="minimal", **OURS)
+    return xr.open_mfdataset(
+        f"{folder}/*.nc", data_vars="minimal", compat="override", coords="minimal", **OURS
+    )
 
 
 @pytest.mark.sampled(12)
@@ -125,4 +127,6 @@ def test_a_program_stays_lazy_and_gives_what_numpy_gives(folder, text):
             xr.testing.assert_equal(got[name], expected)
         else:
             tolerance = 2e-5 if (expected.dtype == np.float32 or ".t" in text) else 1e-9
-            xr.testing.assert_allclose(got[name], expected, rtol=tolerance, atol=tolerance * float(abs(expected).max()))
+            xr.testing.assert_allclose(
+                got[name], expected, rtol=tolerance, atol=tolerance * float(abs(expected).max())
+            )

@@ -39,6 +39,8 @@ def _chunks(text: str) -> list[int]:
         return [int(length) for length in text.lower().replace("x", ",").strip("(),").split(",")]
     except ValueError:
         raise argparse.ArgumentTypeError(f"{text!r} is not a chunk shape, such as 24,256,256") from None
+
+
 from outsize.storage.opening import names_dimensions
 from outsize.storage.urls import is_remote
 
@@ -127,7 +129,9 @@ def _labelled(options: argparse.Namespace) -> Any:
     if is_remote(options.destination) or not names_dimensions(options.source):
         return None
     if not importlib.util.find_spec("xarray"):
-        warnings.warn("Names and units are left out. To keep them, run: pip install outsize[xarray]", stacklevel=1)
+        warnings.warn(
+            "Names and units are left out. To keep them, run: pip install outsize[xarray]", stacklevel=1
+        )
         return None
     from outsize.labelled import saving
 

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from outsize.api import packing, wrapped
+from outsize.api import packing, templates, wrapped
 from outsize.disk.array import DiskArray, from_reader
 from outsize.disk.calls import BoundCall
 from outsize.engine import settings
@@ -21,6 +21,7 @@ from outsize.ir.tracing import trace
 from outsize.storage import Source, is_reader, open_source
 from outsize.storage.boxes import count_bytes, is_numeric, native
 from outsize.storage.foreign import is_instance
+from outsize.storage.sparse import SPARSE
 from outsize.storage.urls import is_remote
 
 _ENOUGH_TO_COPY = 2**28
@@ -36,6 +37,7 @@ def open(
     offset: int = 0,
     decode: bool = True,
     missing_chunks: str = "fill",
+    like: Any = None,
 ) -> Any:
     """A `DiskArray` on a file, of which only the header is read. The file is never written to.
 
@@ -50,6 +52,8 @@ def open(
         offset: For raw binary, where the data starts.
         decode: Whether to apply ``scale_factor``, ``_FillValue`` and the like, as xarray does.
         missing_chunks: ``"error"`` makes an absent Zarr chunk an error instead of the fill value.
+        like: A pytree, such as an optax state or an Equinox module, whose classes the result takes. Its
+            arrays may be ``jax.ShapeDtypeStruct``s. Its typed keys and Python numbers come back as such.
 
     >>> import numpy as np, outsize as oz
     >>> np.save("ones.npy", np.ones((3, 4), np.float32))
@@ -63,7 +67,15 @@ def open(
         "decode": decode,
         "missing_chunks": missing_chunks,
     }
-    return wrapped.with_scaled(open_source(source, key, **options), key)  # type: ignore[arg-type]
+    sources = open_source(source, key, **options)  # type: ignore[arg-type]
+    opened, leaves = wrapped.with_scaled(sources, key), jax.tree.leaves(sources)
+    if like is not None:
+        return templates.filled(like, opened, str(source))
+    if isinstance(opened, dict) and leaves and SPARSE in leaves[0].metadata:
+        from outsize.api.sparse_files import with_matrices
+
+        return with_matrices(opened, key, leaves[0].metadata[SPARSE])
+    return opened
 
 
 def save(
@@ -107,7 +119,7 @@ def write(
     path: Any, tree: Any, convert: Callable[[Any], Any], options: CallOptions | None, **file: Any
 ) -> None:
     """Save ``convert`` of each leaf. Without ``options``, take as much of the budget as a copy gains from."""
-    tree = wrapped.unpadded(tree)
+    tree = templates.storable(wrapped.unpadded(tree))
     structure: Any
     named, structure = jax.tree.flatten_with_path(tree)
     leaves = [_as_array(leaf, jax.tree_util.keystr(name), path) for name, leaf in named]
@@ -150,6 +162,5 @@ def _as_array(leaf: Any, name: str, path: Any) -> Any:
         return from_reader(leaf)
     array = leaf if isinstance(leaf, jax.Array | np.ndarray) else np.asarray(leaf)
     if not (isinstance(array.dtype, np.dtype) and is_numeric(array.dtype)):
-        hint = "Convert it." if isinstance(array.dtype, np.dtype) else "Save jax.random.key_data of it."
-        raise StorageError(f"tree{name} is not an array of numbers, so {path} cannot hold it. {hint}")
+        raise StorageError(f"tree{name} is not an array of numbers, so {path} cannot hold it. Convert it.")
     return array

@@ -5,4 +5,12 @@
 
 from outsize.labelled import by_hand, general, hooks, manipulation, numerics, quantiles, statistics
 
-__all__ = ["by_hand", "general", "hooks", "manipulation", "numerics", "quantiles", "statistics"]  # each registers itself
+__all__ = [
+    "by_hand",
+    "general",
+    "hooks",
+    "manipulation",
+    "numerics",
+    "quantiles",
+    "statistics",
+]  # each registers itself

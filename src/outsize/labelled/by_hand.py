@@ -58,7 +58,11 @@ def _apply(apply: Function, function: Function, *args: Any, **options: Any) -> A
 
 @around("core.duck_array_ops:einsum")
 def _einsum(einsum: Function, *args: Any, **options: Any) -> Any:
-    return _in_jax(jnp.einsum, *args, **options) if any(map(_is_beyond_numpy, args)) else einsum(*args, **options)
+    return (
+        _in_jax(jnp.einsum, *args, **options)
+        if any(map(_is_beyond_numpy, args))
+        else einsum(*args, **options)
+    )
 
 
 @around("core.duck_array_ops:sliding_window_view")
@@ -93,7 +97,9 @@ def _is_too_costly_to_look_at(is_dask: Function, x: Any) -> bool:
 
 
 @around("core.nputils:least_squares")
-def _least_squares(solve: Function, lhs: np.ndarray, rhs: Any, rcond: Any = None, skipna: bool = False) -> Any:
+def _least_squares(
+    solve: Function, lhs: np.ndarray, rhs: Any, rcond: Any = None, skipna: bool = False
+) -> Any:
     if not _is_large(rhs):
         return solve(lhs, rhs, rcond, skipna)
     return numerics.least_squares(lhs, lazy(rhs), rcond, skipna)

@@ -77,7 +77,10 @@ def _is_array(x: object) -> bool:
 
 @implements(None)
 def _through_jax(function: Callable[..., Any], *args: object, **kwargs: object) -> Any:
-    name, (module, prefix) = function.__name__, _MODULES.get(getattr(function, "__module__", "numpy"), (None, ""))
+    name, (module, prefix) = (
+        function.__name__,
+        _MODULES.get(getattr(function, "__module__", "numpy"), (None, "")),
+    )
     operands = [expression_of(x) for x in jax.tree.leaves((args, kwargs)) if _is_array(x)]
     if not hasattr(module, name) or name in _UNLIKE or any(is_time(x.dtype) for x in operands):
         raise NotLazy
@@ -96,7 +99,9 @@ def _through_jax(function: Callable[..., Any], *args: object, **kwargs: object) 
     results = expression(call, operands, (), bool)
     places = itertools.count()
     return jax.tree.map(
-        lambda x: ChunkedArray(expression(Apply(_result, (next(places), x.dtype)), [results], x.shape, x.dtype)),
+        lambda x: ChunkedArray(
+            expression(Apply(_result, (next(places), x.dtype)), [results], x.shape, x.dtype)
+        ),
         types,
     )
 

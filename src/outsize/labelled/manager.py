@@ -63,7 +63,9 @@ def reduction(
     others = [k for k in range(x.ndim) if k not in axes]
     lanes = x.transpose([*others, *axes]).reshape([*(x.shape[k] for k in others), -1])
     shape = [1 if k in axes else n for k, n in enumerate(x.shape) if keepdims or k not in axes]
-    return along_lanes(functools.partial(_reduce_lanes, functions), lanes, len(others), 1, dtype).reshape(shape)
+    return along_lanes(functools.partial(_reduce_lanes, functions), lanes, len(others), 1, dtype).reshape(
+        shape
+    )
 
 
 def _reduce_lanes(functions: Sequence[Callable[..., Any]], lanes: np.ndarray) -> np.ndarray:

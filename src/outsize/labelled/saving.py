@@ -33,7 +33,9 @@ def groups_of(labelled: xr.Dataset | xr.DataArray | xr.DataTree) -> dict[str, xr
         return {node.path: node.to_dataset(inherit=False) for node in labelled.subtree}
     if isinstance(labelled, xr.Dataset):
         return {"/": labelled}
-    name = trees.LONE_LEAF if labelled.name is None or labelled.name in labelled.coords else str(labelled.name)
+    name = (
+        trees.LONE_LEAF if labelled.name is None or labelled.name in labelled.coords else str(labelled.name)
+    )
     return {"/": labelled.to_dataset(name=name).assign_attrs({trees.VARIABLE: name})}
 
 
@@ -53,20 +55,28 @@ def opened(source: str, key: str | None, dtype: np.dtype | None) -> dict[str, xr
                 alike = {"data_vars": "minimal", "coords": "minimal", "compat": "override", "join": "exact"}
                 groups = {"/": xr.open_mfdataset(paths, **alike, **options)}
     except (OSError, ValueError, KeyError) as error:
-        warnings.warn(f"Names and units are left out, since xarray cannot open {source}: {error}", stacklevel=1)
+        warnings.warn(
+            f"Names and units are left out, since xarray cannot open {source}: {error}", stacklevel=1
+        )
         return None
     groups = {"/" + path.strip("/."): _unpacked(dataset, dtype) for path, dataset in groups.items()}
     if key in groups:
-        inside = {path: dataset for path, dataset in groups.items() if PurePosixPath(path).is_relative_to(key)}
+        inside = {
+            path: dataset for path, dataset in groups.items() if PurePosixPath(path).is_relative_to(key)
+        }
         return {"/" + path.removeprefix(key).strip("/"): dataset for path, dataset in inside.items()}
     return groups_of(groups[posixpath.dirname(key)][posixpath.basename(key)])
 
 
 def _unpacked(dataset: xr.Dataset, dtype: np.dtype | None) -> xr.Dataset:
     for variable in dataset.variables.values():
-        variable.encoding = {key: value for key, value in variable.encoding.items() if key in ("units", "calendar")}
+        variable.encoding = {
+            key: value for key, value in variable.encoding.items() if key in ("units", "calendar")
+        }
     numbers = {name: x for name, x in dataset.data_vars.items() if x.dtype.kind in "biufc"}
-    return dataset if dtype is None else dataset.assign({name: x.astype(dtype) for name, x in numbers.items()})
+    return (
+        dataset if dtype is None else dataset.assign({name: x.astype(dtype) for name, x in numbers.items()})
+    )
 
 
 def _streamed(variable: xr.Variable, chunks: Sequence[int] | None, is_zarr: bool) -> xr.Variable:
@@ -92,7 +102,9 @@ def save(
     ranks = {variable.ndim for dataset in groups.values() for variable in dataset.variables.values()}
     if chunks is not None and len(chunks) not in ranks:
         raise StorageError(f"chunks={tuple(chunks)} suits no array for {path}. Give a length for each axis.")
-    with LibraryOutput(path, sum(dataset.nbytes for dataset in groups.values()), overwrite=overwrite) as output:
+    with LibraryOutput(
+        path, sum(dataset.nbytes for dataset in groups.values()), overwrite=overwrite
+    ) as output:
         is_zarr = output.draft.suffix.lower() == ".zarr"
         optional(*(("zarr", "Writing Zarr") if is_zarr else ("netCDF4", "Writing NetCDF")))
         for count, (group, dataset) in enumerate(groups.items()):

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from outsize.errors import StorageError
 from outsize.storage import boxes
 from outsize.storage.base import Index, Source
 from outsize.storage.chunked import CELL, ChunkedSource
+from outsize.storage.contents import LeftOut
 
 ATTRIBUTES = ("scale_factor", "add_offset", "_FillValue", "missing_value", "_Unsigned", "dtype")  # of values
 MEANING = ("units", "calendar", "bounds", "climatology", "coordinates")  # what joining files needs besides
@@ -86,7 +86,7 @@ def _number(attributes: Mapping[str, Any], key: str, name: str) -> np.number | N
         return None
     values = np.ravel(attributes[key])
     if values.size != 1 or values.dtype.kind not in "iuf":
-        raise StorageError(f"The {key} of {name} is not one number. Open it with decode=False.")
+        raise LeftOut(f"The {key} of {name} is not one number. Open it with decode=False.")
     return values[0]
 
 

@@ -42,11 +42,13 @@ def plan_cells(
 
 class ChunkedSource(Source):
     cell: Shape
+    may_hold_records = False  # then it is read only through a `Field`
 
     def __init__(
         self, shape: Index, dtype: np.dtype, chunks: Index | None, name: str, target: int = CELL
     ) -> None:
-        require_numeric(dtype, name)
+        if not (self.may_hold_records and (dtype.names or dtype.subdtype)):
+            require_numeric(dtype, name)
         self.shape = checked_shape(shape, dtype.itemsize, name)
         self.dtype, self.name = boxes.native(dtype), name
         self.cell, self.layout = plan_cells(self.shape, dtype, chunks, target)

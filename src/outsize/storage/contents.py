@@ -72,6 +72,8 @@ class Contents:
     metadata: dict[str, str] = field(default_factory=dict)
     labels: Mapping[Any, Callable[[], Labels]] = field(default_factory=dict)
     coordinates: Mapping[str, Callable[[], Source]] = field(default_factory=dict)  # of a nameless array
+    is_one_image: bool = False  # then several files are stacked, not joined along their rows
+    is_shard: bool = False  # then files without a key in common are one checkpoint
 
     def open(self, key: str | None) -> Source:
         array = self.arrays[key]()

@@ -29,3 +29,7 @@ class JoinedSource(Concatenation):
         largest = max(parts, key=lambda part: part.shape[axis]).layout
         mappable = all(part.layout.mappable and part.dtype == self.dtype for part in parts)
         self.layout = Layout(largest.order, largest.chunks, self.layout.workspace, mappable)
+
+    def within(self, budget: int) -> Source:
+        parts = [part.within(budget) for part in self.parts]
+        return self if parts == list(self.parts) else JoinedSource(parts, self.axis, self.dtype)

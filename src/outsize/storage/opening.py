@@ -18,6 +18,7 @@ from outsize.storage.contents import Contents, LeftOut, Options, is_count
 from outsize.storage.files import File, reading, resolve
 from outsize.storage.formats import npy
 from outsize.storage.formats.zarr import DOCUMENTS
+from outsize.storage.sparse import SPARSE
 from outsize.storage.urls import is_remote, is_url, local_name, without_query
 
 _LISTED_KEYS = 30
@@ -81,7 +82,7 @@ def _has_header(file: File, offset: Any) -> bool:
             f"offset={offset} is inside the .npy header of {file.path}, whose values start at {first}. "
             "Leave out dtype, shape and offset."
         )
-    if reader is None or offset != 0:
+    if reader is None or offset != 0 or reader.__name__.endswith(("parquet", "tiff")):  # marks of four bytes
         return False
     if reader.__name__.endswith("safetensors"):  # it has no signature, so raw numbers may look like its start
         try:
@@ -111,7 +112,11 @@ def open_arrays(path: str | Path) -> dict[Any, Source]:
 def read_metadata(source: Any) -> dict[str, str]:
     """The text stored beside the arrays of a `Source`'s file, or of anything that `open_source` takes."""
     holder = source if isinstance(source, Source) else _read_contents(expand(source)[0], Options())
-    return {key: value for key, value in holder.metadata.items() if key not in (trees.STRUCTURE, trees.VARIABLE)}
+    return {
+        key: value
+        for key, value in holder.metadata.items()
+        if key not in (trees.STRUCTURE, trees.VARIABLE, SPARSE)
+    }
 
 
 def names_dimensions(source: Any) -> bool:
@@ -190,14 +195,18 @@ def _read_remote(url: str, options: Options) -> Contents:
 
 
 def _read_folder(folder: Path, options: Options) -> Contents:
-    from outsize.storage.formats import safetensors
+    from outsize.storage.formats import orbax, safetensors
     from outsize.storage.formats.zarr import reader, stores
 
     contents = reader.read_contents(stores.Folder(folder), options)
-    if contents := contents or safetensors.read_folder(folder, options):
+    if contents := contents or safetensors.read_folder(folder, options) or orbax.read_folder(folder, options):
         return contents
+    if parts := sorted(
+        map(str, folder.rglob("[!._]*.parquet")), key=_natural_order
+    ):  # as Spark writes a table
+        return _join([_read_contents(part, options) for part in parts if os.path.isfile(part)], parts)
     raise StorageError(
-        f"{folder} is a folder, but neither a Zarr store nor a safetensors checkpoint. "
+        f"{folder} is a folder, but not a Zarr store, a checkpoint or a Parquet table. "
         f"To join files in it, give a glob such as {folder / '*.npy'}."
     )
 
@@ -212,22 +221,31 @@ def _read_file(file: File, given: Path, options: Options) -> Contents:
         return safetensors.read_index(resolve(given.parent) / given.name, options)
     if file.size == 0:
         raise StorageError(f"{file.path} is empty. Copy or write it again.")
+    if known := formats.unread_format(file):
+        raise StorageError(
+            f"{file.path} is {known}. Open it there, and give oz.open the reader: "
+            "any object with a shape, a dtype and slicing is streamed."
+        )
     raise StorageError(
-        f"{file.path} is not .npy, .npz, safetensors, Zarr, HDF5 or NetCDF, or its start is damaged. "
-        "If it is raw binary, give its dtype and shape."
+        f"{file.path} is not .npy, .npz, safetensors, Zarr, HDF5, NetCDF, Parquet or TIFF, or its start is "
+        "damaged. If it is raw binary, give its dtype and shape."
     )
 
 
 def _join(tables: list[Contents], names: list[str]) -> Contents:
     from outsize.storage.joined import JoinedSource
+    from outsize.storage.views import OneRow
 
     def join(key: str | None) -> Source:
         for table, name in zip(tables, names):
             if key not in table.arrays:
                 raise _unknown_key(table, key, name)
-        return JoinedSource([table.arrays[key]() for table in tables])
+        parts = [table.arrays[key]() for table in tables]
+        return JoinedSource([OneRow(part) for part in parts] if tables[0].is_one_image else parts)
 
-    keys = dict.fromkeys(key for table in tables for key in table.arrays)
+    keys = {key: opener for table in tables for key, opener in table.arrays.items()}
+    if len(keys) == sum(len(table.arrays) for table in tables) and all(t.is_shard for t in tables):
+        return Contents(keys, _shared_metadata(tables))
     return Contents({key: functools.partial(join, key) for key in keys}, _shared_metadata(tables))
 
 
@@ -257,7 +275,7 @@ def _shared_metadata(tables: list[Contents]) -> dict[str, str]:
     return {
         key: text
         for key, text in tables[0].metadata.items()
-        if all(t.metadata.get(key) == text for t in tables)
+        if key != SPARSE and all(t.metadata.get(key) == text for t in tables)
     }
 
 

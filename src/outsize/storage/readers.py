@@ -27,6 +27,10 @@ _CELLS_IN_BUDGET = 32
 _one_at_a_time = threading.RLock()
 
 
+def one_at_a_time() -> contextlib.AbstractContextManager[object]:
+    return _one_at_a_time
+
+
 def _renew_lock() -> None:
     global _one_at_a_time
     _one_at_a_time = threading.RLock()

@@ -21,6 +21,19 @@ ZIP_MEMBER = b"PK\3\4"
 
 _EMPTY_ZIP = b"PK\5\6"
 _HDF5_MAGIC = b"\x89HDF\r\n\x1a\n"
+_UNREAD = (
+    (0, b"SIMPLE  =", "FITS, which astropy reads"),
+    (0, b"GRIB", "GRIB, which cfgrib reads for xarray"),
+    (344, b"n+1\0", "NIfTI, which nibabel reads"),
+    (344, b"ni1\0", "NIfTI, which nibabel reads"),
+    (4, b"n+2\0", "NIfTI, which nibabel reads"),
+    (0, b"MATLAB 5.0", "a MAT file older than version 7.3, which scipy.io reads"),
+    (0, b"\x0e\x03\x13\x01", "HDF4, which pyhdf reads"),
+    (0, b"ARROW1", "Arrow, which pyarrow reads"),
+    (128, b"DICM", "DICOM, which pydicom reads"),
+    (208, b"MAP ", "MRC, which mrcfile reads"),
+    (0, b"\x1f\x8b\x08", "compressed with gzip, as a NIfTI .nii.gz is, which nibabel reads"),
+)
 
 
 def writer(suffix: str) -> ModuleType:
@@ -42,6 +55,10 @@ def _identify(file: File) -> str | None:
         return "safetensors"
     if lead.startswith((ZIP_MEMBER, _EMPTY_ZIP)):
         return "npz"
+    if lead.startswith(b"PAR1"):
+        return "parquet"
+    if lead.startswith((b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")):
+        return "tiff"
     if lead.startswith((b"CDF\1", b"CDF\2", b"CDF\5")):
         return "netcdf3"
     # At the start, or after a user block of 512 bytes times a power of two.
@@ -50,6 +67,11 @@ def _identify(file: File) -> str | None:
     if lead[8:] == b"{" and not is_json(lead):  # with an absurd length, to be refused as such
         return "safetensors"
     return None
+
+
+def unread_format(file: File) -> str | None:
+    """The name of a well-known format that Outsize does not read, and of a library that does."""
+    return next((name for at, mark, name in _UNREAD if file.read(at, len(mark)) == mark), None)
 
 
 def is_json(lead: bytes) -> bool:

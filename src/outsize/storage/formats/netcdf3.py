@@ -2,22 +2,26 @@
 
 import dataclasses
 import functools
+from importlib.util import find_spec
 from typing import Any
 
 import numpy as np
 
-from outsize.errors import StorageError
 from outsize.storage import boxes, cf
 from outsize.storage.base import Source
 from outsize.storage.contents import Contents, Labels, Options, describe, optional, parsing
 from outsize.storage.files import File
-from outsize.storage.formats import npy
+from outsize.storage.formats import large_netcdf3, npy
 from outsize.storage.raw import Placement, RawSource
+
+_LARGEST_RECORD = 2**31  # SciPy makes a dtype of a record
 
 
 def read_contents(file: File, options: Options) -> Contents:
-    if file.read(0, 4) == b"CDF\5":
-        raise StorageError(f"{file.path} is CDF-5, which SciPy cannot read. Convert it with: nccopy -k nc4")
+    lead = file.read(0, 8)
+    records = int.from_bytes(lead[4:], "big")
+    if lead.startswith(b"CDF\5") or (0 < records * _LARGEST_RECORD <= file.size and find_spec("netCDF4")):
+        return large_netcdf3.read_contents(file, options)
     with parsing(file.path), open(file.path, "rb") as stream, _parser()(stream, mmap=True) as dataset:
         # Nothing may refer to the map when the dataset closes.
         headers = {_utf8(key): _locate(variable) for key, variable in dataset.variables.items()}

@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import math
-import struct
 import threading
 import zipfile
 from collections.abc import Hashable, Iterator
@@ -14,22 +13,20 @@ import numpy as np
 
 from outsize import meter
 from outsize.errors import StorageError
-from outsize.storage import boxes
+from outsize.storage import boxes, cf, sparse
 from outsize.storage.base import Index, Layout, Loan, Source
 from outsize.storage.chunked import CELL, StreamSource
 from outsize.storage.contents import (
     Contents,
     LeftOut,
-    NotNumeric,
     Options,
     damaged,
     describe,
-    parsing,
     refuse,
     require_numeric,
 )
 from outsize.storage.files import File
-from outsize.storage.formats import ZIP_MEMBER, npy
+from outsize.storage.formats import npy, zips
 from outsize.storage.raw import Placement, RawSource
 from outsize.storage.scratch import Scratch, ScratchArray
 
@@ -45,13 +42,8 @@ class _Deflated:
     def __reduce__(self) -> tuple[Any, ...]:
         return _Deflated, (self.file, self.start, self.member, self.name)
 
-    @contextlib.contextmanager
-    def _opened(self) -> Iterator[zipfile.ZipExtFile]:
-        self.file.check()
-        with parsing(self.name), open(self.file.path, "rb") as archive:
-            archive.seek(self.start)  # `ZipFile.open` would list every member again
-            yield zipfile.ZipExtFile(archive, "r", self.member)
-        self.file.check()
+    def _opened(self) -> contextlib.AbstractContextManager[zipfile.ZipExtFile]:
+        return zips.opened(self.file, self.member, self.name)
 
     def peek(self, offset: int, length: int) -> bytes:
         """Return some of the first bytes, before the checksum is known to be right."""
@@ -122,39 +114,55 @@ class _Unpacked(Source):
 
 
 def read_contents(file: File, options: Options) -> Contents:
-    with parsing(file.path), zipfile.ZipFile(file.path) as archive:
-        members = {
-            m.filename.removesuffix(".npy"): m for m in archive.infolist() if m.filename.endswith(".npy")
-        }
-        others = [name for name in archive.namelist() if not name.endswith((".npy", "/"))]
-        if archive.infolist() and not members:
-            raise StorageError(
-                f"{file.path} is a zip archive without .npy files. Unpack it, or if it is a PyTorch "
-                "checkpoint (a pickle, which is never loaded), convert it to safetensors."
-            )
+    listed = zips.directory(file)
+    members = {name.removesuffix(".npy"): member for name, member in listed.items() if name.endswith(".npy")}
+    others = [name for name in listed if not name.endswith(".npy")]
+    if others and not members:
+        from outsize.storage.formats.zarr import reader, zipped
+
+        if (store := zipped.in_archive(file)) and (contents := reader.read_contents(store, options)):
+            return contents
+        raise StorageError(
+            f"{file.path} is a zip archive without .npy files or a Zarr store. Unpack it, or if it is a "
+            "PyTorch checkpoint (a pickle, which is never loaded), convert it to safetensors."
+        )
+    metadata = _as_sparse(file, members)
+    if metadata and options.key != "format":
+        del members["format"]
     if options.key in members:
         members = {options.key: members[options.key]}
     arrays = {}
     for key, member in members.items():
         try:
             arrays.update(_list_member(file, key, member))
-        except NotNumeric as error:
+        except LeftOut as error:
             arrays[key] = functools.partial(refuse, error)
     for key in others:
         refusal = LeftOut(f"{describe(file.path, key)} is not an .npy file. Read it with zipfile.")
         arrays.setdefault(key, functools.partial(refuse, refusal))
-    return Contents(arrays)
+    return Contents(arrays, metadata)
+
+
+def _as_sparse(file: File, members: dict[str, zipfile.ZipInfo]) -> dict[str, str]:
+    """Return the metadata of a matrix that SciPy saved."""
+    if not {"format", "shape", "data"} <= members.keys() or any(
+        members[key].file_size > CELL for key in ("format", "shape")
+    ):
+        return {}
+
+    def load(key: str) -> np.ndarray:
+        with zips.opened(file, members[key], describe(file.path, key)) as stream:
+            return np.lib.format.read_array(stream)
+
+    try:
+        return sparse.described({"": (cf.text(load("format")), load("shape"))})
+    except StorageError:  # another program's members of those names, perhaps pickled
+        return {}
 
 
 def _list_member(file: File, key: str, member: zipfile.ZipInfo) -> dict[Any, Any]:
     name = describe(file.path, key)
-    if member.flag_bits & 1 or member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
-        raise StorageError(f"{name} is encrypted, or compressed by other means than deflate. Unzip it first.")
-    local = file.read(member.header_offset, 30) if 0 <= member.header_offset < file.size else b""
-    if len(local) < 30 or not local.startswith(ZIP_MEMBER):
-        raise damaged(name, "it is not where the archive's directory says")
-    start = member.header_offset + 30 + sum(struct.unpack("<HH", local[26:]))
-
+    start = zips.data_start(file, member, name)
     stream = _Deflated(file, start, member, name) if member.compress_type else None
     whole = npy.parse_header(stream.peek if stream else lambda at, count: file.read(start + at, count), name)
     size = whole.offset + whole.dtype.itemsize * math.prod(whole.shape)

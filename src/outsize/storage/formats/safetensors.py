@@ -61,7 +61,7 @@ def read_contents(file: File, options: Options) -> Contents:
         key: functools.partial(_open_tensor, file, 8 + length, entry, describe(file.path, key))
         for key, entry in header.items()
     }
-    return Contents(arrays, text_items(metadata))
+    return Contents(arrays, text_items(metadata), is_shard=True)
 
 
 def _check_offsets(header: dict[str, Any], file: File, data_start: int) -> None:
@@ -156,7 +156,9 @@ def create(path: Path, specs: dict[str, Spec], metadata: dict[str, str]) -> list
     if _METADATA in specs:
         raise StorageError(f"safetensors reserves the key {_METADATA!r}. Give that array another.")
     sizes = {key: boxes.count_bytes(spec.shape, spec.dtype) for key, spec in specs.items()}
-    header: dict[str, Any] = {_METADATA: metadata} if metadata else {}
+    header: dict[str, Any] = {
+        _METADATA: {"format": "pt"} | metadata
+    }  # which transformers demands, and takes as is
     end = 0
     # Padding is forbidden, but this order aligns every tensor to its dtype and most to 64 bytes.
     for key in sorted(specs, key=lambda key: -math.gcd(sizes[key], boxes.ALIGNMENT)):

@@ -4,13 +4,14 @@ import contextlib
 import dataclasses
 import functools
 import posixpath
+import warnings
 import zlib
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
 import numpy as np
 
-from outsize.storage import boxes, cf, trees
+from outsize.storage import boxes, cf, records, sparse, trees
 from outsize.storage.base import Source
 from outsize.storage.boxes import Shape
 from outsize.storage.chunked import ChunkedSource, Decoder
@@ -35,6 +36,7 @@ from outsize.storage.formats.hdf5.library import OPEN_FILE, load_h5py, opened
 from outsize.storage.raw import Placement, RawSource
 
 _DEFLATE, _SHUFFLE, _FLETCHER32 = 1, 2, 3
+_COMPOUND, _ARRAY = 6, 10  # classes of types
 _SMALL_CHUNK = 16 * 1024  # below this, Python's time for each chunk outweighs inflating in parallel
 _PIECE = 32 * 1024
 _BARE_DIMENSION = b"This is a netCDF dimension but not a netCDF variable"
@@ -46,16 +48,22 @@ def read_contents(file: File, options: Options) -> Contents:
         key = options.key or ""
         direct = key and isinstance(root.get(key), load_h5py().Dataset) and not _is_dimension(root[key])
         paths = {key: key} if direct else dict(list_datasets(root, file.path))
+        fields = {
+            records.field_key(key, field): (path, field)
+            for key, path in paths.items()
+            for field in _fields(root.get(path))
+        }
         metadata = text_items({name: _attribute(root, name) for name in root.attrs})
         if trees.VARIABLE in root.attrs:  # NetCDF has text as bytes
             metadata[trees.VARIABLE] = cf.text(root.attrs[trees.VARIABLE])
+        metadata |= sparse.in_anndata(paths, lambda group: root[group].attrs)
 
     def open_member(key: str) -> Source:
         with opened(file, describe(file.path, key)) as root:
-            dataset = follow_link(root, paths[key], describe(file.path, key))
+            dataset = follow_link(root, fields[key][0], describe(file.path, key))
             linked = dataset.file != root
             holder = File.snapshot(resolve(dataset.file.filename)) if linked else file
-            return open_dataset(holder, dataset, describe(file.path, key), options)
+            return open_dataset(holder, dataset, describe(file.path, key), options, fields[key][1])
 
     def load(key: str) -> np.ndarray:
         with opened(file, describe(file.path, key)) as root:
@@ -66,10 +74,18 @@ def read_contents(file: File, options: Options) -> Contents:
             return labels_of(root.get(paths[key]), functools.partial(load, key))
 
     return Contents(
-        {key: functools.partial(open_member, key) for key in paths},
+        {key: functools.partial(open_member, key) for key in fields},
         metadata,
         {key: functools.partial(label, key) for key in paths},
     )
+
+
+def _fields(dataset: Any) -> list[records.Path]:
+    with contextlib.suppress(
+        AttributeError, TypeError, ValueError
+    ):  # a broken link, or a type that NumPy lacks
+        return list(records.field_paths(dataset.dtype))
+    return [()]
 
 
 def follow_link(group: Any, path: str, name: str) -> Any:
@@ -124,6 +140,9 @@ def list_datasets(root: Any, name: object) -> Iterator[tuple[str, str]]:
             count += 1
             if len(lineage) > MAX_DEPTH or count > MAX_MEMBERS:
                 raise damaged(name, f"it has over {MAX_MEMBERS} members or {MAX_DEPTH} levels of groups")
+            if isinstance(member, bytes):  # h5py gives a name so if it is not UTF-8
+                warnings.warn(f"Left out of {name}: {member!r}, whose name is not UTF-8.", stacklevel=1)
+                continue
             hard = isinstance(lineage[-1].get(member, getlink=True), h5py.HardLink)
             node = lineage[-1][member] if hard else lineage[-1].get(member)  # other links may dangle
             if node is None or (isinstance(node, h5py.Dataset) and not _is_dimension(node)):
@@ -132,7 +151,11 @@ def list_datasets(root: Any, name: object) -> Iterator[tuple[str, str]]:
                 pending.append((f"{prefix}{member}/", (*lineage, node)))
 
 
-def open_dataset(file: File, dataset: Any, name: str, options: Options) -> Source:
+def open_dataset(file: File, dataset: Any, name: str, options: Options, field: records.Path = ()) -> Source:
+    if dataset.shape is not None and dataset.id.get_type().get_class() in (_COMPOUND, _ARRAY):
+        with contextlib.suppress(TypeError, ValueError):  # a type that NumPy lacks, which is named below
+            if records.is_record(dataset.dtype):
+                return records.Field(_Dataset(file, dataset, dataset.dtype, name, False), field, name)
     return decode(_open_stored(file, dataset, name, {}), dataset, options)
 
 
@@ -178,6 +201,8 @@ def decode(stored: Source, dataset: Any, options: Options) -> Source:
 
 
 class _Dataset(ChunkedSource):
+    may_hold_records = True
+
     def __init__(self, file: File, dataset: Any, dtype: np.dtype, name: str, plain: bool) -> None:
         super().__init__(dataset.shape, dtype, dataset.chunks, name)
         self.file, self.path, self.inner_path = file, file.path, dataset.name

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from outsize.errors import StorageError
-from outsize.storage import boxes, cf, trees
+from outsize.storage import boxes, cf, records, sparse, trees
 from outsize.storage.base import Index, Source
 from outsize.storage.boxes import Shape, Slices
 from outsize.storage.chunked import CELL, ChunkedSource, Decoder
@@ -23,10 +23,12 @@ from outsize.storage.contents import (
     MAX_MEMBERS,
     Contents,
     Labels,
+    LeftOut,
     NotNumeric,
     Options,
     checked_shape,
     damaged,
+    describe,
     optional,
     parse_json,
     parsing,
@@ -85,11 +87,41 @@ def read_contents(store: Store, options: Options) -> Contents | None:
         nodes = dict([(key, wanted)] if wanted and wanted.is_array else _list_arrays(root, metadata))
         beside = {}
     return Contents(
-        {key: functools.partial(_open_array, node, options) for key, node in nodes.items()},
-        metadata,
+        {
+            records.field_key(key, field): functools.partial(_open_array, node, options, field)
+            for key, node in nodes.items()
+            for field in _fields(node)
+        },
+        metadata
+        | sparse.in_anndata(
+            nodes, lambda key: group.attributes() if (group := _find(store.child(key))) else {}
+        ),
         {key: functools.partial(_label, node) for key, node in (nodes | beside).items()},
         {key: functools.partial(_open_array, node, options) for key, node in beside.items()},
     )
+
+
+def _holds_records(node: _Node) -> bool:
+    stored = node.metadata.get("dtype") or node.metadata.get("data_type")
+    return isinstance(stored, list) or (
+        isinstance(stored, dict) and stored.get("name") in ("struct", "structured")
+    )
+
+
+def _fields(node: _Node) -> list[records.Path]:
+    if _holds_records(node) and not _has_pickles(node.metadata):
+        with contextlib.suppress(Exception):  # opening it says why
+            return list(records.field_paths(_with_zarr_python(node, {}).dtype))
+    return [()]
+
+
+def _record_dtype(node: _Node) -> np.dtype:
+    try:
+        return _with_zarr_python(node, {}).dtype
+    except (ValueError, TypeError) as error:
+        raise NotNumeric(
+            f"{node.store} holds records that zarr cannot read ({error}). Store each field."
+        ) from error
 
 
 def _coordinates_beside(array: _Node) -> dict[str, _Node]:
@@ -139,6 +171,15 @@ def _with_zarr_python(node: _Node, chunks: dict[str, bytes | None]) -> Any:
     return zarr.Array.from_dict(zarr.storage.StorePath(store), json.loads(node.text))
 
 
+def _require_codecs(node: _Node) -> None:
+    try:
+        _with_zarr_python(node, {})
+    except Exception as error:
+        if type(error).__name__ != "UnknownCodecError":  # of zarr, or of numcodecs
+            raise
+        raise LeftOut(f"{node.store} needs a codec that is not installed ({error}). Install it.") from error
+
+
 def _has_pickles(metadata: dict[str, Any]) -> bool:
     codecs = [metadata.get(key) for key in ("codecs", "filters", "compressor")]
     return "pickle" in json.dumps(codecs, default=str).lower()
@@ -146,7 +187,7 @@ def _has_pickles(metadata: dict[str, Any]) -> bool:
 
 def _list_arrays(root: _Node, metadata: dict[str, str]) -> Iterator[tuple[Any, _Node]]:
     store = root.store
-    pending = deque(store.folders() if isinstance(store, Folder) else _remote_keys(root, metadata))
+    pending = deque(_remote_keys(root, metadata) if isinstance(store, Remote) else store.folders())
     for count in itertools.count():
         if not pending:
             return
@@ -159,7 +200,7 @@ def _list_arrays(root: _Node, metadata: dict[str, str]) -> Iterator[tuple[Any, _
         node = _find(child)
         if node and node.is_array:
             yield key, node
-        elif node and isinstance(child, Folder):
+        elif node:
             pending.extend(join(key, name) for name in child.folders())
 
 
@@ -183,17 +224,18 @@ def _remote_keys(root: _Node, metadata: dict[str, str]) -> list[str]:
     return sorted({folder for folder, _, name in parts if folder and name in DOCUMENTS})
 
 
-def _open_array(node: _Node, options: Options) -> Source:
+def _open_array(node: _Node, options: Options, field: records.Path = ()) -> Source:
     name, metadata = str(node.store), node.metadata
     with parsing(name):
         v2 = node.key == ".zarray"
-        dtype = _numeric_dtype(metadata["dtype" if v2 else "data_type"], name)
         if _has_pickles(metadata):
             raise NotNumeric(
                 f"{name} is stored as pickles, which are never loaded. Store it with other codecs."
             )
+        stored_dtype = metadata["dtype" if v2 else "data_type"]
+        dtype = _record_dtype(node) if _holds_records(node) else _numeric_dtype(stored_dtype, name)
         if not v2 and metadata["chunk_grid"]["name"] != "regular":
-            raise StorageError(f"{name} has an irregular chunk grid. Rewrite it with a regular one.")
+            raise LeftOut(f"{name} has an irregular chunk grid. Rewrite it with a regular one.")
         shape = checked_shape(metadata["shape"], dtype.itemsize, name)
         grid = metadata["chunks"] if v2 else metadata["chunk_grid"]["configuration"]["chunk_shape"]
         grid = checked_shape(grid, dtype.itemsize, name)
@@ -202,6 +244,8 @@ def _open_array(node: _Node, options: Options) -> Source:
         if not set(chunk_key(metadata, (0, 0))) <= set("c0./"):
             raise damaged(name, "the separator in its chunks' names is neither '.' nor '/'")
         stored = _Array(node, shape, dtype, tuple(max(chunk, 1) for chunk in grid), options)
+        if dtype.names:
+            return records.Field(stored, field, describe(name, "/".join(field)))
         return cf.decode(stored, cf_attributes(metadata, node.attributes())) if options.decode else stored
 
 
@@ -224,6 +268,8 @@ def _indices(ranges: list[range]) -> Iterator[Shape]:
 
 
 class _Array(ChunkedSource):
+    may_hold_records = True
+
     def __init__(self, node: _Node, shape: Shape, dtype: np.dtype, grid: Shape, options: Options) -> None:
         self.node, self.store, self.grid = node, node.store, grid  # the grid is of shards, if there are any
         self.shape, self.dtype, self.name = shape, dtype, str(node.store)
@@ -237,12 +283,14 @@ class _Array(ChunkedSource):
             }
         )
         try:
+            if dtype.names or self.store.spec() is None:
+                raise ValueError("TensorStore is not asked")
             chunks = stores.open_array(self.spec, stores.shared_context()).chunk_layout.read_chunk.shape
         except (ValueError, StorageError) as error:  # a codec that it lacks, or it is not installed
             self.spec, chunks = None, grid
             if isinstance(error, StorageError) and importlib.util.find_spec("zarr") is None:
                 raise
-            _with_zarr_python(node, {})
+            _require_codecs(node)
         super().__init__(
             shape, dtype, chunks, self.name, 4 * CELL if isinstance(self.store, Remote) else CELL
         )

@@ -53,8 +53,8 @@ class Store(abc.ABC):
     def put(self, key: str, value: bytes) -> None: ...
 
     @abc.abstractmethod
-    def spec(self) -> dict[str, Any]:
-        """The store as TensorStore names it."""
+    def spec(self) -> dict[str, Any] | None:
+        """The store as TensorStore names it, if that is to read it."""
 
     @abc.abstractmethod
     def wait(self, begin: Callable[[Any], Any], nbytes: int = 0) -> Any:
@@ -66,6 +66,10 @@ class Store(abc.ABC):
 
     def document(self, key: str) -> bytes | None:
         return self.get(key)
+
+    def folders(self) -> list[str]:
+        """What may be groups or arrays directly inside, if that can be told cheaply."""
+        return []
 
     def check_unchanged(self, keys: Iterable[str], since: int) -> None:  # noqa: B027
         """Raise if a key was written or deleted after a time, if that can be told cheaply."""
