@@ -79,15 +79,15 @@ def test_safetensors_shards_are_one_checkpoint_and_ours_name_their_format(tmp_pa
 
 
 def counts(kind):
-    return scipy.sparse.random_array((3000, 400), density=0.05, format=kind, dtype=np.float32, rng=0)
+    return scipy.sparse.random_array((9000, 400), density=0.15, format=kind, dtype=np.float32, rng=0)
 
 
 def assert_multiplies_as(matrix, want):
     assert isinstance(matrix, sparse.JAXSparse) and isinstance(matrix.data, oz.DiskArray)
     v = sample(400)
-    product, total = oz.jit(lambda m: (m @ v, m["data"].sum()), budget="512KiB")(matrix)
+    product, total = oz.jit(lambda m: (m @ v, m["data"].sum()), budget="4MiB")(matrix)
     np.testing.assert_allclose(product, want @ v, rtol=1e-5)
-    np.testing.assert_allclose(total, want.sum(), rtol=1e-5)
+    np.testing.assert_allclose(total, want.data.sum(), rtol=1e-5)
 
 
 @pytest.mark.sampled(2)
@@ -98,7 +98,7 @@ def test_a_matrix_that_scipy_saved(tmp_path, kind, compressed):
     assert_multiplies_as(matrix := oz.open(tmp_path / "a.npz"), want)
     for key in ("row", "col") if kind == "coo" else ("indices", "indptr"):
         np.testing.assert_array_equal(matrix[key], getattr(want, key))
-    assert matrix["shape"].tolist() == [3000, 400]
+    assert matrix["shape"].tolist() == [9000, 400]
     np.testing.assert_array_equal(oz.open(tmp_path / "a.npz", "data"), want.data)
 
 

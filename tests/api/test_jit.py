@@ -1,4 +1,3 @@
-import functools
 import os
 import signal
 import subprocess
@@ -151,9 +150,15 @@ def test_wide_types_narrow_as_in_jax_but_never_wrap(place):
 
 
 def test_an_interrupt_leaves_no_files(tmp_path):
+    has_stopped = threading.Event()
+
+    def interrupt():
+        while not has_stopped.is_set():  # Python drops a Ctrl-C that comes during a finaliser
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+            has_stopped.wait(10)
+
     def f(x):
         y = jnp.sort(x, 0)
-        interrupt = functools.partial(signal.pthread_kill, threading.main_thread().ident, signal.SIGINT)
         jax.debug.callback(lambda _: threading.Timer(0.05, interrupt).start(), y.sum())
         return jax.lax.fori_loop(0, 10**6, lambda _, z: z + y.max(0), y)
 
@@ -161,6 +166,7 @@ def test_an_interrupt_leaves_no_files(tmp_path):
     before = sorted(settings.current().scratch.directory.glob(f"{x._stored().path.parent.name}/*"))
     with pytest.raises(KeyboardInterrupt):
         oz.jit(f, budget="64KiB", out_spaces=tmp_path / "out.npy")(x)
+    has_stopped.set()
     assert os.listdir(tmp_path) == []
     assert set(x._stored().path.parent.iterdir()) <= set(before)
 

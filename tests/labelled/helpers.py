@@ -6,7 +6,6 @@ import xarray as xr
 
 from outsize import meter
 
-
 OURS = {"chunks": {}, "chunked_array_type": "outsize"}
 
 

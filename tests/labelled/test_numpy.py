@@ -39,42 +39,47 @@ def lazily(array):
 
 
 EXPRESSIONS = """
-g + 1.5; g * np.float64(2); i + u; i / 3; i // (i + 1); i % (i + 1); x // 0.3; x % 0.3; big + 1; big * big; i ** 2
-u < 300; u > -1; i == 2**70; b + b; b * 2.5; ~b; -i; abs(z); z * z; z / (z + 1); z < 0; h * h; 2 ** x; g ** 0.5
-np.floor(np.round(x, 1) / 0.1); np.sqrt(i); np.exp(u); np.hypot(g, x); np.fmax(g, 0); np.minimum(g, x); np.sign(g)
-np.divmod(i, 4); np.modf(x); np.frexp(g); np.left_shift(i, 3); np.gcd(i, u); np.add(i, u, dtype=np.float32)
-np.multiply.outer(x[0, 0], i[0]); np.maximum.reduce(x); np.add.accumulate(i, axis=1); np.nextafter(x, 9)
-x.astype(np.int32); z.astype(np.complex64); g.astype(bool); big.astype(np.float32); z.real; z.imag; x.imag; z.conj()
-when - when[0]; when + np.timedelta64(1, "D"); when > when[::-1]; np.isnat(when); when.astype("M8[D]")
-(when - when[0]) / np.timedelta64(1, "h"); when.max(0); np.nanmin(when, 1); (when - when[0]).sum(0)
-np.where(b, when, np.datetime64("NaT", "ns")); np.concatenate([when, when.astype("M8[s]")]); when[::-2, [3, 1]]
-np.where(b, i, 0.5); np.where(i, g, 1); np.clip(g, -1, 1); i.clip(0); np.clip(u, -5, 300); np.round(g); i.round(-1)
-np.isin(i, [1, 2, 3]); np.isclose(x, g); np.nan_to_num(g, nan=7); np.digitize(x, [-1, 0, 1]); np.angle(z)
+g + 1.5; g * np.float64(2); i + u; i / 3; i // (i + 1); i % (i + 1); x // 0.3; x % 0.3; big + 1; big * big
+i ** 2; u < 300; u > -1; i == 2**70; b + b; b * 2.5; ~b; -i; abs(z); z * z; z / (z + 1); z < 0; h * h; 2 ** x
+g ** 0.5; np.floor(np.round(x, 1) / 0.1); np.sqrt(i); np.exp(u); np.hypot(g, x); np.fmax(g, 0)
+np.minimum(g, x); np.sign(g); np.divmod(i, 4); np.modf(x); np.frexp(g); np.left_shift(i, 3); np.gcd(i, u)
+np.add(i, u, dtype=np.float32); np.multiply.outer(x[0, 0], i[0]); np.maximum.reduce(x)
+np.add.accumulate(i, axis=1); np.nextafter(x, 9); x.astype(np.int32); z.astype(np.complex64); g.astype(bool)
+big.astype(np.float32); z.real; z.imag; x.imag; z.conj(); when - when[0]; when + np.timedelta64(1, "D")
+when > when[::-1]; np.isnat(when); when.astype("M8[D]"); (when - when[0]) / np.timedelta64(1, "h")
+when.max(0); np.nanmin(when, 1); (when - when[0]).sum(0); np.where(b, when, np.datetime64("NaT", "ns"))
+np.concatenate([when, when.astype("M8[s]")]); when[::-2, [3, 1]]; np.where(b, i, 0.5); np.where(i, g, 1)
+np.clip(g, -1, 1); i.clip(0); np.clip(u, -5, 300); np.round(g); i.round(-1); np.isin(i, [1, 2, 3])
+np.isclose(x, g); np.nan_to_num(g, nan=7); np.digitize(x, [-1, 0, 1]); np.angle(z)
 np.interp(x, [-1, 0, 2], [5, 1, 4]); i.sum(); u.sum(0); b.sum((0, 2)); h.sum(1); g.sum(-1, keepdims=True)
-np.nansum(g, 0); i.prod(1); np.nanprod(g, 2); i.mean(0); h.mean(); g.mean(1, np.float64); np.nanmean(g, 0); z.mean(0)
-i.var(0); x.std((1, 2), ddof=1); np.nanvar(g, 0, ddof=2); np.nanstd(g, 0); z.var(1); g.max(0); np.nanmax(g, 0)
-np.nanmin(i, 1); b.max(0); b.all(1); i.any(0); np.count_nonzero(i, 0); x[:0].sum(0); x[:0].all(0); x.sum(())
-x.argmax(); g.argmin(0); np.nanargmax(g[:, 1:], 0); b.argmax(1, keepdims=True); u.cumsum(0); np.nancumsum(g, 1)
-b.cumsum(); np.nancumprod(g, 2); np.median(i, 0); np.median(g, (0, 2)); np.nanmedian(g, 0); np.percentile(u, 30)
-np.nanquantile(g, [0.1, 0.9], 0); np.quantile(g, 0.3, 1, keepdims=True); np.quantile(i, [0.3], 2, method="nearest")
-np.nanquantile(g, 0.3, 0, method="hazen"); np.gradient(g, axis=0); np.gradient(i); np.gradient(x, 0.5, edge_order=2)
-np.gradient(x, np.arange(5.0) ** 2, axis=1, edge_order=2); np.gradient(g[:2], [1, 4], axis=0)
-x[2]; x[-1, ::-2, None]; x[..., 1:1]; x[5:1:-1][::2]; x[[4, 0, 0]]; x[:, [[1, 2], [0, -1]]]; x[1, :, [2, 3]]
-x[:, 1, [2, 3]]; x[[1, 2], None, [0, 4]]; x[[1, 2], ..., [[3], [4]]]; x[:, [1, 2], ..., [3, 4]]; x[b]; x[:, b[0]]
-x[k]; x[:, k, k]; x[k[0], :, 2]; x[[6, 5, 3, 2, 1]][[0, 4, 1]]; x[np.array([], int)]; x[np.uint8([6, 1])]; x[1, 2, 3]
-x.T; x.transpose(1, 2, 0); np.moveaxis(x, 0, -1); x[:, :1].squeeze(); np.expand_dims(x, (0, 2)); x.reshape(5, -1)
-np.reshape(x, (6, 35), "F"); x.ravel(); np.broadcast_to(x[0], (2, 5, 6))[1]; np.flip(x, (0, 2)); np.roll(x, 2, 1)
-np.repeat(x, 2, 1); np.take(x, [9, -9], 0, mode="wrap"); np.delete(x, [1, 2], 2); np.stack([i, u, b, i], 2)
-np.concatenate([x, g[:2], i]); np.concatenate([x, g], None); np.zeros_like(i); np.full_like(g, 3, shape=(2, 2))
-np.pad(i, 2); np.pad(g, [(0, 1), (2, 0), (1, 1)], constant_values=[(1, 2)] * 3); np.pad(x, 9, "reflect")
+np.nansum(g, 0); i.prod(1); np.nanprod(g, 2); i.mean(0); h.mean(); g.mean(1, np.float64); np.nanmean(g, 0)
+z.mean(0); i.var(0); x.std((1, 2), ddof=1); np.nanvar(g, 0, ddof=2); np.nanstd(g, 0); z.var(1); g.max(0)
+np.nanmax(g, 0); np.nanmin(i, 1); b.max(0); b.all(1); i.any(0); np.count_nonzero(i, 0); x[:0].sum(0)
+x[:0].all(0); x.sum(()); x.argmax(); g.argmin(0); np.nanargmax(g[:, 1:], 0); b.argmax(1, keepdims=True)
+u.cumsum(0); np.nancumsum(g, 1); b.cumsum(); np.nancumprod(g, 2); np.median(i, 0); np.median(g, (0, 2))
+np.nanmedian(g, 0); np.percentile(u, 30); np.nanquantile(g, [0.1, 0.9], 0)
+np.quantile(g, 0.3, 1, keepdims=True); np.quantile(i, [0.3], 2, method="nearest")
+np.nanquantile(g, 0.3, 0, method="hazen"); np.gradient(g, axis=0); np.gradient(i)
+np.gradient(x, 0.5, edge_order=2); np.gradient(x, np.arange(5.0) ** 2, axis=1, edge_order=2)
+np.gradient(g[:2], [1, 4], axis=0); x[2]; x[-1, ::-2, None]; x[..., 1:1]; x[5:1:-1][::2]; x[[4, 0, 0]]
+x[:, [[1, 2], [0, -1]]]; x[1, :, [2, 3]]; x[:, 1, [2, 3]]; x[[1, 2], None, [0, 4]]; x[[1, 2], ..., [[3], [4]]]
+x[:, [1, 2], ..., [3, 4]]; x[b]; x[:, b[0]]; x[k]; x[:, k, k]; x[k[0], :, 2]; x[[6, 5, 3, 2, 1]][[0, 4, 1]]
+x[np.array([], int)]; x[np.uint8([6, 1])]; x[1, 2, 3]; x.T; x.transpose(1, 2, 0); np.moveaxis(x, 0, -1)
+x[:, :1].squeeze(); np.expand_dims(x, (0, 2)); x.reshape(5, -1); np.reshape(x, (6, 35), "F"); x.ravel()
+np.broadcast_to(x[0], (2, 5, 6))[1]; np.flip(x, (0, 2)); np.roll(x, 2, 1); np.repeat(x, 2, 1)
+np.take(x, [9, -9], 0, mode="wrap"); np.delete(x, [1, 2], 2); np.stack([i, u, b, i], 2)
+np.concatenate([x, g[:2], i]); np.concatenate([x, g], None); np.zeros_like(i)
+np.full_like(g, 3, shape=(2, 2)); np.pad(i, 2)
+np.pad(g, [(0, 1), (2, 0), (1, 1)], constant_values=[(1, 2)] * 3); np.pad(x, 9, "reflect")
 np.pad(x, (1, 2), "wrap"); np.pad(x, 1, "mean", stat_length=2); np.pad(x, 2, "linear_ramp", end_values=4)
-windows(x, 3, 0); windows(g, 5, 0).sum(-1); np.nanmax(windows(g, (2, 3), (0, 2)), (-1, -2)); windows(x, 4, 2).std(-1)
-windows(i, 3, 1).sum((1, 3)); windows(b, 2, 0).any(-1); np.median(windows(x, 3, 0), -1)
-np.einsum("abc,abd->cd", x, i); np.tensordot(g[:, 1:], u[:, 1:], (0, 0)); x @ x[0].T; np.dot(i, u[0].T); np.sort(g, 0)
-np.argsort(x, 1); np.diff(i, 2); np.fft.rfft(i, axis=0); np.fft.fft2(g[:, 1:]); np.linalg.norm(i, axis=1)
-np.cross(x[..., :3], x[..., 3:]); np.tile(u, 2); np.trapezoid(i, axis=0); np.take_along_axis(x, np.argsort(x, 0), 0)
-np.average(x, 0, np.arange(7)); np.ptp(u, 1); np.unwrap(x * 9); np.searchsorted(np.arange(-3, 3), x); np.cov(x[0])
-np.hstack([i, x]); np.split(x, 2, 2); np.linalg.solve(x[:, :, :5], x[:, :, 5:]); np.histogram(x, [-1, 0, 1, 2])
+windows(x, 3, 0); windows(g, 5, 0).sum(-1); np.nanmax(windows(g, (2, 3), (0, 2)), (-1, -2))
+windows(x, 4, 2).std(-1); windows(i, 3, 1).sum((1, 3)); windows(b, 2, 0).any(-1)
+np.median(windows(x, 3, 0), -1); np.einsum("abc,abd->cd", x, i); np.tensordot(g[:, 1:], u[:, 1:], (0, 0))
+x @ x[0].T; np.dot(i, u[0].T); np.sort(g, 0); np.argsort(x, 1); np.diff(i, 2); np.fft.rfft(i, axis=0)
+np.fft.fft2(g[:, 1:]); np.linalg.norm(i, axis=1); np.cross(x[..., :3], x[..., 3:]); np.tile(u, 2)
+np.trapezoid(i, axis=0); np.take_along_axis(x, np.argsort(x, 0), 0); np.average(x, 0, np.arange(7))
+np.ptp(u, 1); np.unwrap(x * 9); np.searchsorted(np.arange(-3, 3), x); np.cov(x[0]); np.hstack([i, x])
+np.split(x, 2, 2); np.linalg.solve(x[:, :, :5], x[:, :, 5:]); np.histogram(x, [-1, 0, 1, 2])
 """
 
 

@@ -89,7 +89,7 @@ ds.chunk(time=10).t.max("time")
 xr.full_like(ds.t, 2) + ds.depth
 xr.apply_ufunc(np.add, ds.u, ds.lat, dask="parallelized")
 xr.apply_ufunc(np.sort, ds.u, input_core_dims=[["time"]], output_core_dims=[["time"]], dask="parallelized")
-xr.apply_ufunc(np.ptp, ds.n, input_core_dims=[["time"]], vectorize=True, dask="parallelized", output_dtypes=["i2"])
+xr.apply_ufunc(np.ptp, ds.n, input_core_dims=[["time"]], vectorize=True, dask="parallelized")
 xr.apply_ufunc(np.divmod, ds.n, 7, output_core_dims=[[], []], dask="parallelized")[1]
 """.strip().splitlines()
 

@@ -104,7 +104,7 @@ def test_trees_keep_their_nesting_and_metadata(tmp_path, suffix):
     assert_same(reference(path, "layers/0/w.é"), a)
     assert_same(reference(path, "by/id/9"), d)
     for holder in (path, sources[0], open_source(path, "point/x")):
-        assert read_metadata(holder) == {"note": "ü"}
+        assert read_metadata(holder) == {"note": "ü"} | ({"format": "pt"} if suffix == ".safetensors" else {})
 
 
 def test_arrays_added_by_another_program_are_not_hidden(tmp_path):

@@ -21,6 +21,8 @@ from outsize.engine.options import CallOptions
 from outsize.errors import OutsizeError, StorageError, format_bytes, format_table
 from outsize.storage import Source, open_source, trees
 from outsize.storage.boxes import is_numeric
+from outsize.storage.opening import names_dimensions
+from outsize.storage.urls import is_remote
 from outsize.version import __version__
 
 
@@ -39,10 +41,6 @@ def _chunks(text: str) -> list[int]:
         return [int(length) for length in text.lower().replace("x", ",").strip("(),").split(",")]
     except ValueError:
         raise argparse.ArgumentTypeError(f"{text!r} is not a chunk shape, such as 24,256,256") from None
-
-
-from outsize.storage.opening import names_dimensions
-from outsize.storage.urls import is_remote
 
 
 def _size(text: str) -> int:

@@ -20,8 +20,8 @@ from outsize.errors import StorageError
 from outsize.ir.tracing import trace
 from outsize.storage import Source, is_reader, open_source
 from outsize.storage.boxes import count_bytes, is_numeric, native
+from outsize.storage.contents import SPARSE
 from outsize.storage.foreign import is_instance
-from outsize.storage.sparse import SPARSE
 from outsize.storage.urls import is_remote
 
 _ENOUGH_TO_COPY = 2**28

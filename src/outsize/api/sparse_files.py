@@ -78,7 +78,7 @@ class _WithMatrices(dict[str, Any]):
 jax.tree_util.register_pytree_with_keys(
     _WithMatrices,
     lambda self: ([(jax.tree_util.DictKey(key), self[key]) for key in sorted(self)], tuple(sorted(self))),
-    lambda keys, arrays: dict(zip(keys, arrays)),
+    lambda keys, arrays: dict(zip(keys, arrays)),  # type: ignore[arg-type, return-value]
 )
 
 

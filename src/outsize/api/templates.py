@@ -21,7 +21,7 @@ def _is_function(leaf: object) -> bool:
 
 
 def storable(tree: Any) -> Any:
-    """Return a pytree with its keys as their words, and without its functions, such as a layer's activation."""
+    """Return a pytree with its keys as their words, and without functions such as a layer's activation."""
     if not any(is_key(leaf) or _is_function(leaf) for leaf in jax.tree.leaves(tree)):
         return tree
     with switched_on():
@@ -48,7 +48,7 @@ def filled(like: Any, opened: Any, name: str) -> Any:
                 f"{key!r} has the shape {array.shape} in {name}, and {shape} in like=. Match them."
             )
         if is_key(model):
-            return jax.random.wrap_key_data(np.asarray(array), dtype=model.dtype)
+            return jax.random.wrap_key_data(jax.device_put(np.asarray(array)), dtype=model.dtype)
         return type(model)(np.asarray(array)) if type(model) in (bool, int, float, complex) else array
 
     return jax.tree.unflatten(jax.tree.structure(like), [restore(*item) for item in wanted.items()])

@@ -113,7 +113,7 @@ class Blockwise(Operation):
             size = (*[1] * groups, *boxes.fit(loop[groups:], max(1, _BLOCK // lane)))
             for _, place in boxes.tiles(loop, size):
                 parts = [_part(x, place[:-1], rank) for x, rank in zip(arrays, ranks)]
-                outs = [c.values(x)[place][(0,) * groups + (...,)] for c, x in zip(self.gives, results)]
+                outs = [c.values(x)[place].squeeze(tuple(range(groups))) for c, x in zip(self.gives, results)]
                 self._fill(parts, outs)
             return results
         except Exception as error:

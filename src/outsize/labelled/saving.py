@@ -40,7 +40,7 @@ def groups_of(labelled: xr.Dataset | xr.DataArray | xr.DataTree) -> dict[str, xr
 
 
 def opened(source: str, key: str | None, dtype: np.dtype | None) -> dict[str, xr.Dataset] | None:
-    """Return a file's groups, or the variable or group at ``key``, with values unpacked as `oz.open` has them.
+    """Return a file's groups, or the variable or group at ``key``, unpacked as `oz.open` has them.
 
     Return None, with a warning, if xarray does not understand the file.
     """

@@ -19,6 +19,7 @@ from outsize.storage.base import Source
 from outsize.storage.boxes import Shape, is_numeric
 from outsize.storage.files import let_clock_tick
 
+SPARSE = "outsize.sparse"  # in what readers give as metadata: the format and shape of each sparse matrix
 MAX_RANK = 32
 MAX_BYTES = 2**60
 MAX_DEPTH = 100

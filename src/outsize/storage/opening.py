@@ -14,11 +14,10 @@ import numpy as np
 from outsize.errors import StorageError
 from outsize.storage import boxes, formats, trees
 from outsize.storage.base import Source
-from outsize.storage.contents import Contents, LeftOut, Options, is_count
+from outsize.storage.contents import SPARSE, Contents, LeftOut, Options, is_count
 from outsize.storage.files import File, reading, resolve
 from outsize.storage.formats import npy
 from outsize.storage.formats.zarr import DOCUMENTS
-from outsize.storage.sparse import SPARSE
 from outsize.storage.urls import is_remote, is_url, local_name, without_query
 
 _LISTED_KEYS = 30

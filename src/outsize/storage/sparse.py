@@ -7,8 +7,7 @@ from typing import Any
 import numpy as np
 
 from outsize.storage import cf
-
-SPARSE = "outsize.sparse"  # in what readers give as metadata: the format and the shape of each such group
+from outsize.storage.contents import SPARSE
 
 
 def described(formats: Mapping[str, tuple[str, Any]]) -> dict[str, str]:

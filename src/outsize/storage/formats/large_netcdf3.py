@@ -28,13 +28,16 @@ def _opened(file: File, **options: object) -> Iterator[Any]:
 
 def _require_whole(file: File) -> None:
     """From a file, netCDF-C reads zeros past the end. From memory, it refuses."""
-    with open(file.path, "rb") as stream, mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ) as memory:
-        with _opened(file, memory=memory) as dataset:
-            for variable in dataset.variables.values():
-                try:
-                    variable[(-1,) * variable.ndim if variable.size else ...]
-                except RuntimeError:
-                    raise damaged(file.path, "it is truncated") from None
+    with (
+        open(file.path, "rb") as stream,
+        mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ) as memory,
+        _opened(file, memory=memory) as dataset,
+    ):
+        for variable in dataset.variables.values():
+            try:
+                variable[(-1,) * variable.ndim if variable.size else ...]
+            except RuntimeError:
+                raise damaged(file.path, "it is truncated") from None
 
 
 def read_contents(file: File, options: Options) -> Contents:

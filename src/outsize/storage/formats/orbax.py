@@ -124,10 +124,9 @@ class _Tensor(StreamableSource):
 
     @contextlib.contextmanager
     def _opened(self, name: str) -> Iterator[Any]:
-        stores.tensorstore()
         self.check()
         try:
-            yield stores.open_array(self.spec, stores.shared_context())
+            yield stores.tensorstore().open(json.loads(self.spec), context=stores.shared_context()).result()
         except (ValueError, OSError) as error:
             raise damaged(name, stores.brief(error)) from error
         self.check()

@@ -104,7 +104,7 @@ class _Column(StreamableSource):
             yield table
 
     def _batches(self, table: Any, groups: range) -> Iterator[tuple[int, np.ndarray]]:
-        """Yield a few rows at a time, since pyarrow's own copies of a row group would take several times more."""
+        """Yield a few rows at a time, since pyarrow's copies of a row group would take several times more."""
         first, rows = (
             int(self.edges[groups.start]),
             max(1, CELL // boxes.count_bytes(self.cell[1:], self.dtype)),

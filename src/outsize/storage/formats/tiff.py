@@ -75,7 +75,7 @@ def _paged(file: File, pages: Sequence[Any], shape: Shape, name: str) -> Callabl
 
 @functools.lru_cache(maxsize=16)
 def _decoder(file: File, offset: int) -> tuple[Callable[..., Any], object]:
-    """Return what decodes the strips or tiles of pages like that at ``offset``, and the value of absent ones."""
+    """Return what decodes the segments of pages like that at ``offset``, and the value of absent ones."""
     with _opened(file) as tiff:
         tiff.filehandle.seek(offset)
         page = optional("tifffile", "TIFF").TiffPage(tiff, 0)
@@ -85,7 +85,7 @@ def _decoder(file: File, offset: int) -> tuple[Callable[..., Any], object]:
 
 
 class _Pages(ChunkedSource):
-    """A page has five axes in tifffile: planes, depth, height, width and samples. Ours lack those of length 1."""
+    """In tifffile a page has planes, depth, height, width and samples. We keep those longer than 1."""
 
     def __init__(
         self,

@@ -49,7 +49,7 @@ def read_contents(file: File, options: Options) -> Contents:
         direct = key and isinstance(root.get(key), load_h5py().Dataset) and not _is_dimension(root[key])
         paths = {key: key} if direct else dict(list_datasets(root, file.path))
         fields = {
-            records.field_key(key, field): (path, field)
+            "/".join((key, *field)): (path, field)
             for key, path in paths.items()
             for field in _fields(root.get(path))
         }
