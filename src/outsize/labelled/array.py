@@ -17,6 +17,7 @@ from outsize.ir.tracing import TreeDef
 from outsize.labelled import elementwise, evaluation, indexing, namespace, shaping
 from outsize.labelled.expression import Expression, Shape, can_be_lazy, is_time
 from outsize.labelled.leaves import from_source
+from outsize.planner.plan import Plan
 from outsize.storage import Source
 
 Function = Callable[..., Any]
@@ -100,9 +101,9 @@ class ChunkedArray(np.lib.mixins.NDArrayOperatorsMixin):
     def compute(self, **options: object) -> np.ndarray:
         return evaluation.compute([self._expression])[0]
 
-    def explain(self) -> object:
+    def explain(self) -> Plan:
         """Return the plan that would compute the array, without reading any data."""
-        return evaluation.explain([self._expression])
+        return evaluation.explain([self._expression], [None])
 
     def _as_source(self) -> Source:
         if is_time(self.dtype):

@@ -137,7 +137,7 @@ class Blockwise(Operation):
 
 def _part(array: np.ndarray, place: Sequence[slice], rank: int) -> np.ndarray:
     """Return a copy, which the function may write to, of an operand's share of a block."""
-    part = array[(*(at if n > 1 else slice(None) for at, n in zip(place, array.shape)), ...)]
+    part = np.asarray(array[tuple(at if n > 1 else slice(None) for at, n in zip(place, array.shape))])
     return part.reshape(part.shape[part.ndim - rank :]).copy()
 
 

@@ -13,7 +13,8 @@ from outsize.engine.executable import Executable, Operand
 from outsize.engine.options import CallOptions
 from outsize.engine.placement import MemorySpace, ResultRequest, Target
 from outsize.labelled import blocks, leaves
-from outsize.labelled.expression import Expression, Require, carrier, in_order
+from outsize.labelled.expression import Expression, Require, Shape, carrier, in_order
+from outsize.planner.plan import Pass, Plan
 from outsize.storage import MemorySink, Sink, Source
 
 
@@ -58,9 +59,19 @@ def run(results: Sequence[Expression], targets: Sequence[Target]) -> list[jax.Ar
     return given[: len(results)]
 
 
-def explain(results: Sequence[Expression]) -> object:
+def explain(results: Sequence[Expression], targets: Sequence[Target | None]) -> Plan:
     with jax.enable_x64(True), blocks.own_errors():
-        return _call(results, [None] * len(results))[0].explain(CallOptions.within())
+        return _call(results, targets)[0].explain(CallOptions.within())
+
+
+def tile_of(x: Expression, sink: Sink) -> Shape | None:
+    """Return the shape of the tiles in which ``x`` would be written, if a pass writes it."""
+    plan = explain([x], [sink])
+    for step in (step for step in plan.steps if isinstance(step, Pass)):
+        for value, box in step.nest.results:
+            if value is plan.graph.outputs[0]:
+                return tuple(min(span.size(step.tiles.tile), n) for span, n in zip(box, x.shape))
+    return None
 
 
 def store(results: Sequence[Expression], sinks: Sequence[Sink]) -> None:

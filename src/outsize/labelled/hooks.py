@@ -91,6 +91,21 @@ def _push(push: Function, array: Any, n: int | None = None, axis: int = -1) -> A
     return numerics.push(array, n, axis) if _is_ours(array) else push(array, n, axis)
 
 
+@around("core.missing:interpolate_variable")
+def _interpolate(interpolate: Function, var: Any, indexes: Any, *, method: str, kwargs: Any) -> Any:
+    """A line between two neighbours needs no call of SciPy, nor whole lanes."""
+    (dim, (old, new)), *others = indexes.items() or [(None, (None, None))]
+    is_plain = method == "linear" and not others and _is_ours(var) and var.dtype.kind in "iuf"
+    is_plain = (
+        is_plain and not kwargs.get("bounds_error") and kwargs.keys() <= {"bounds_error", "assume_sorted"}
+    )
+    if not is_plain or dim is None or len(old) < 2 or new.chunks or set(new.dims) & (set(var.dims) - {dim}):
+        return interpolate(var, indexes, method=method, kwargs=kwargs)
+    (old,), (new,) = xr.core.missing._floatize_x([old], [new])
+    values = numerics.interpolated(var.transpose(..., dim).data, old.values, new.values)
+    return xr.Variable([*(d for d in var.dims if d != dim), *new.dims], values, var.attrs)
+
+
 @around("computation.fit:is_duck_dask_array")
 def _is_too_costly_to_look_at(is_dask: Function, x: Any) -> bool:
     return _is_ours(x) or is_dask(x)
@@ -110,4 +125,9 @@ def _with_chunks(extract: Function, variable: Any, *args: Any, **kwargs: Any) ->
         if not (isinstance(named, int) or (named and len(named) == variable.ndim)):
             variable = variable.copy(deep=False)
             variable.encoding = variable.encoding | {"chunks": sinks.chunks_for(lazy(variable._data))}
+            if kwargs.get("zarr_format") == 3 and "compressors" not in variable.encoding:
+                # Zarr's own level, 3, takes several times as long on floats.
+                variable.encoding["compressors"] = (
+                    {"name": "zstd", "configuration": {"level": 1, "checksum": False}},
+                )
     return extract(variable, *args, **kwargs)

@@ -152,6 +152,18 @@ def push(x: ChunkedArray, limit: int | None, axis: int) -> ChunkedArray:
     return ChunkedArray(expression(step, [x._expression], x.shape, x.dtype))
 
 
+def interpolated(y: Any, old: np.ndarray, new: np.ndarray) -> Any:
+    """Interpolate along the last axis as SciPy does, with NaN outside."""
+    order = np.argsort(old, kind="stable")
+    old, new = old[order].astype(np.float64), new.astype(np.float64)
+    above = np.searchsorted(old, new).clip(1, len(old) - 1)
+    share = np.where(
+        (old[0] <= new) & (new <= old[-1]), (new - old[above - 1]) / np.diff(old)[above - 1], np.nan
+    )
+    values = y[..., order[above]] * share + y[..., order[above - 1]] * (1 - share)
+    return values.astype(y.dtype if y.dtype.kind == "f" else np.float64)
+
+
 def _solve(scales: np.ndarray, gram: np.ndarray, moments: np.ndarray, counts: np.ndarray) -> np.ndarray:
     """Solve the normal equations of each lane in an orthonormal basis, where they are well conditioned."""
     is_regular = np.linalg.det(gram) > _LEAST_SHARE

@@ -150,6 +150,8 @@ def take(x: Expression, axis: int, index: range | np.ndarray) -> Expression:
             return take(x.operands[0], axis, range(start, stop, outer.step * index.step))
         case Take(inner) as first if inner == axis:
             return take(x.operands[0], axis, first.positions[step.positions])
+        case Axes(order) if (own := order[axis]) is not None:  # so that it is cut where it is stored
+            return arranged(take(x.operands[0], own, index), order)
         case Broadcast() if x.operands[0].shape[axis] == 1:
             return broadcast(x.operands[0], shape)
     return expression(step, [x], shape, x.dtype)

@@ -1,31 +1,76 @@
 """Writing into the variables that xarray has made in a file."""
 
 import contextlib
+import dataclasses
+import json
+import math
 import threading
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from outsize.engine import settings
+from outsize.labelled import evaluation
 from outsize.labelled.array import ChunkedArray
 from outsize.labelled.expression import Shape, carrier
 from outsize.storage import Layout, Sink, boxes
 from outsize.storage.base import Index
 from outsize.storage.chunked import plan_cells
+from outsize.storage.foreign import is_instance
+from outsize.storage.formats.zarr.plain import PlainChunks
 
 _CHUNK_BYTES = 2**22
 _CHUNKS_IN_BUDGET = 32
 
 
 def chunks_for(x: ChunkedArray) -> Shape:
-    """Return the chunks of a new Zarr array: as the user named them, and else whole rows of a few MiB."""
+    """Return the chunks of a new Zarr array: as the user named them, or else a few MiB of the plan's tiles.
+
+    Chunks across the order in which the values are computed would cost a round trip through scratch space.
+    """
     room = max(1, min(_CHUNK_BYTES, settings.current().budget // _CHUNKS_IN_BUDGET) // x.dtype.itemsize)
-    free = [1 if axis in x._hint else n for axis, n in enumerate(x.shape)]
-    tile = boxes.fit(free, max(1, room // int(np.prod(list(x._hint.values())))))
-    # Evened out, since a chunk at the edge is coded at full size.
-    even = [-(-n // -(-n // step)) if n else 1 for n, step in zip(free, tile)]
-    return tuple(x._hint.get(axis, length) for axis, length in enumerate(even))
+    if x._hint or x.size <= room:
+        tile = tuple(1 if axis in x._hint else n for axis, n in enumerate(x.shape))
+    else:
+        tile = evaluation.tile_of(x._expression, _AnyChunks(x)) or x.shape
+    most = boxes.fit(tile, max(1, room // math.prod(x._hint.values())))
+    return tuple(x._hint.get(k) or _even(*lengths) for k, lengths in enumerate(zip(most, tile, x.shape)))
+
+
+def _even(most: int, tile: int, length: int) -> int:
+    """Return a chunk that divides the tile, or leaves little over at the edge, where it is coded whole."""
+    if tile < length:
+        return max(n for n in range(1, most + 1) if tile % n == 0) if tile > most else tile
+    return -(-length // -(-length // most)) if length else 1
+
+
+class _AnyChunks(Sink):
+    """What a plan is made for, to learn which chunks would suit it."""
+
+    def __init__(self, x: ChunkedArray) -> None:
+        self.shape, self.dtype = x.shape, carrier(x.dtype)
+        self.layout = Layout(
+            tuple(range(x.ndim)), (1,) * x.ndim, min(_CHUNK_BYTES, settings.current().budget // 8)
+        )
+
+    def write(self, start: Index, block: np.ndarray) -> None:
+        raise AssertionError("it is only planned for")
+
+    def sync(self) -> None:
+        """Nothing was written."""
+
+
+def _plain_chunks(target: Any) -> PlainChunks | None:
+    if not is_instance(getattr(target, "store", None), "zarr.storage", "LocalStore") or target.shards:
+        return None
+    folder = Path(target.store.root, target.path)
+    metadata = json.loads(
+        (folder / ("zarr.json" if target.metadata.zarr_format == 3 else ".zarray")).read_bytes()
+    )
+    plain = PlainChunks.of(folder, metadata, target.chunks, target.dtype)
+    return plain if plain and plain.workspace_to_write else None
 
 
 def _chunks_of(target: Any) -> Sequence[int] | None:
@@ -56,14 +101,23 @@ class VariableSink(Sink):
         is_parallel = is_aligned and type(target).__module__.startswith("zarr")
         self._lock = contextlib.nullcontext() if is_parallel else lock
         self._is_cut = chunks is not None
+        self._plain = _plain_chunks(target) if is_aligned and target.dtype == x.dtype else None
+        if self._plain:
+            self.layout = dataclasses.replace(self.layout, workspace=self._plain.workspace_to_write or 0)
 
     def write(self, start: Index, block: np.ndarray) -> None:
         block, first = np.asarray(block).view(self._values), [a + b for a, b in zip(self._corner, start)]
         # A chunk at a time, since the library would hold an encoded copy of all of them.
         cells = boxes.cut(first, block.shape, self._cell) if self._is_cut else [(tuple(first), (...,))]
         for corner, place in cells:
+            values = block[place]
+            if self._plain and values.shape == tuple(
+                np.minimum(self._cell, np.subtract(self._target.shape, corner))
+            ):
+                self._plain.write(corner, values, self._target.fill_value or 0)
+                continue
             with self._lock:
-                self._target[boxes.slices(corner, block[place].shape)[:-1] or ...] = block[place]
+                self._target[boxes.slices(corner, values.shape)[:-1] or ...] = values
 
     def sync(self) -> None:
         """xarray closes the file."""

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import zstandard
 
 from outsize.errors import StorageError
 from outsize.storage import boxes, trees
@@ -21,7 +22,6 @@ from outsize.storage.contents import (
     Options,
     damaged,
     describe,
-    optional,
     parse_json,
     parsing,
 )
@@ -137,7 +137,6 @@ class _Tensor(StreamableSource):
             yield lambda start, size: np.asarray(array[boxes.slices(start, size)].read().result())
 
     def pieces(self) -> Iterator[tuple[Shape, np.ndarray]]:
-        zstandard = optional("zstandard", f"{self.name}, whose chunks are too large for the budget,")
         with self._opened(self.name) as array, parsing(self.name):
             metadata = array.spec().to_json()["metadata"]
             for corner, place in boxes.tiles(self.shape, self.chunks):
