@@ -9,9 +9,10 @@ from dataclasses import replace
 from outsize import meter
 from outsize.errors import UnsupportedError, format_bytes
 from outsize.ir.graph import Graph
+from outsize.machine import Machine
 from outsize.planner.bounds import TileOp
 from outsize.planner.pipeline import plan
-from outsize.planner.plan import Branch, ExternalStep, Pass, Plan
+from outsize.planner.plan import Branch, ExternalStep, Pass, Plan, Step
 from outsize.planner.problem import Problem, TooLarge
 from outsize.planner.refusals import refusal
 
@@ -67,7 +68,19 @@ def _no_worse_than_smaller(graph: Graph, problem: Problem, made: Plan, counts: C
             rung, misses = rung - 1 + rung % 2, 0  # to the next power of two
         elif _moved(trial) > 1.35 * _moved(best):
             break
-    return best if best is made else replace(best, machine=problem.machine)
+    if best is made:
+        return best
+    return replace(best, machine=problem.machine, steps=[_with_more_threads(s, problem.machine) for s in best.steps])
+
+
+def _with_more_threads(step: Step, machine: Machine) -> Step:
+    """Spend what a smaller budget's plan leaves over on running more of its tiles at once."""
+    if not isinstance(step, Pass):
+        return step
+    tiles = step.tiles
+    fit = (machine.budget - step.resident) // max(step.memory, 1) * tiles.workers
+    workers = max(tiles.workers, min(machine.cores, math.prod(step.counts), fit))
+    return replace(step, tiles=tiles._replace(workers=workers), memory=step.memory * -(-workers // tiles.workers))
 
 
 def _is_better(trial: Plan, best: Plan) -> bool:

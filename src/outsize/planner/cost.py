@@ -311,6 +311,11 @@ class CostModel:
         )
         return moved + computing + tiles * self.rates.dispatch
 
+    def coding_seconds(self, tile: Sizes) -> float:
+        """The part of `seconds` that goes to codecs, each call of which runs on one thread."""
+        coded = (transfer for transfer in (*self.reads, *self.writes) if transfer.location.chunks)
+        return sum(transfer.total(tile, self.extents, self.rates)[1] for transfer in coded)
+
     def stage_seconds(self, tile: Sizes, block: Sizes) -> float:
         """What a chain of stencils takes besides: for its blocks' rims, and for leaving the cache."""
         if not self.staged or self.machine.is_accelerator:

@@ -16,6 +16,7 @@ _ARRAYS_IN_CACHE = 4  # so many of a block's largest array fit in a core's cache
 _LONGEST_TILE = 0.25  # seconds; Ctrl-C waits for the tiles in flight
 _ALIGNMENT = 64
 _FEW_TILES = 16
+_ROWS_TO_MERGE = 64
 _SHORTEST_ROW = 32  # elements whose time it takes to start on a row of a block
 
 
@@ -80,7 +81,10 @@ class TileSearch:
             self.preferred[loop] = math.lcm(self.preferred[loop], step)
 
     def _blocked_loop(self) -> int | None:
-        """The loop that a kernel can run in blocks: one that every accumulator and carry goes along."""
+        """The loop that a kernel runs in blocks: one that every accumulator and carry goes along.
+
+        If even a short block of that would leave the cache, it is the outermost that none goes along.
+        """
         nest = self.model.nest
         tilings = [op.tiling for op in nest.body.ops if op.tiling.computes]
         is_elementwise = all(
@@ -92,13 +96,29 @@ class TileSearch:
         pauses = any(is_paged(read.value) for read in nest.body.reads)
         if self.machine.is_accelerator or not tilings or is_one_call or pauses:
             return None
+        combined = [accumulator.loops for accumulator in nest.accumulators]
+        combined += (op.loops(Kind.CARRIED) for op in nest.carriers)
         loops = set(range(len(self.extents)))
-        for combined in [
-            *(accumulator.loops for accumulator in nest.accumulators),
-            *(e.loops(Kind.CARRIED) for e in nest.carriers),
-        ]:
-            loops &= combined
-        return min(loops, default=None)
+        along = min(loops.intersection(*combined), default=None)
+        across = [loop for loop in loops.difference(*combined) if loop != along and self._is_even(loop)]
+        if along is None or not across or nest.carriers or self.model.panels:
+            return along
+        shortest = list(self.extents)
+        shortest[along] = math.ceil(max(8 * self.halo[along], _ROWS_TO_MERGE * bool(combined), 1))
+        if max(self.model.largest.terms(shortest)) <= 4 * self.machine.cache:
+            return along
+        return min(across, key=self._depth)
+
+    def _is_even(self, loop: int) -> bool:
+        """Whether blocks along a loop may start anywhere, and each has its own part of every result."""
+        spans = (span for _, box in self.model.nest.results for span in box if span.loop == loop)
+        is_free = not self.halo[loop] and self.alignments[loop] == self.least[loop] == 1
+        return is_free and all((span.scale, span.extra) == (1, 0) for span in spans)
+
+    def _depth(self, loop: int) -> int:
+        """The last axis that a loop runs along in what is read."""
+        axes = (k for read in self.model.reads for k, span in enumerate(read.box) if span.loop == loop)
+        return max(axes, default=0)
 
     def _snap(self, loop: int, size: float) -> int:
         if size >= self.extents[loop]:
@@ -122,7 +142,8 @@ class TileSearch:
         steps_per_byte = tile[loop] / max(*model.largest.terms(tile), 1)
         # With long rows, merging the partial results of a block of only a few costs more than the cache
         # saves.
-        for_merging = min(16 * model.states(tile) * steps_per_byte, 64)
+        merges = any(loop in accumulator.loops for accumulator in model.nest.accumulators)
+        for_merging = min(16 * model.states(tile) * steps_per_byte, _ROWS_TO_MERGE) * merges
         size = int(max(room * steps_per_byte, for_merging, self.least[loop], 8 * self.halo[loop], 1))
         step = self.alignments[loop]
         size = step << (-(-size // step) - 1).bit_length()
@@ -154,8 +175,10 @@ class TileSearch:
         count = math.prod(model.counts(tile))
         # Idle workers are not lost altogether: XLA spreads part of a kernel over the cores, and the
         # threads that feed an accelerator share one bus.
-        idle = (self.cores / min(workers, count)) ** 0.4
-        seconds = (model.seconds(tile) + model.stage_seconds(tile, block)) * idle
+        idle = self.cores / min(workers, count)
+        seconds = (model.seconds(tile) + model.stage_seconds(tile, block)) * idle**0.4
+        if self.is_chunked and idle > 1:
+            seconds += model.coding_seconds(tile) * (idle**0.7 - idle**0.4)
         habits = model.shares_panels(tile), model.queues_ahead(tile)
         return TileConfig(tuple(tile), block, min(workers, count), memory, seconds, *habits)
 

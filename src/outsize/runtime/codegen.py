@@ -69,6 +69,8 @@ class Emitter:
             return self._in_overlapping_blocks(coords, tiles)
         if self.blocked is None:
             return self._compute(coords, tiles, self.stages.ops, carries)
+        if nest.accumulators and self.blocked[0] not in nest.accumulators[0].loops:
+            return self._side_by_side(coords, tiles, *self.blocked)
         return self._in_blocks(coords, tiles, carries, *self.blocked)
 
     def _compute(
@@ -184,6 +186,25 @@ class Emitter:
 
         stores = [lax.empty(coords.shape(box), value.dtype) for value, box in self.nest.stores]
         return KernelOutput(lax.fori_loop(0, math.prod(counts), turn, stores), [], [])
+
+    def _side_by_side(self, coords: TileCoords, tiles: LoadedTiles, loop: int, size: int) -> KernelOutput:
+        """Run blocks along a loop that nothing is reduced along, so that each has its own part of the states."""
+        block, length = self._block(coords, tiles, [loop]), self.sizes[loop]
+        like = jax.eval_shape(lambda: block([0], [length], None)[0])
+
+        def turn(i: Array, done: KernelOutput) -> KernelOutput:
+            first = jnp.minimum(i * size, length - size)  # the last moves back, so that all have one size
+            made, corners = block([first], [size], None)
+
+            def placed(whole: Array, part: Array) -> Array:
+                starts = [first * ((n - m) // (length - size)) for n, m in zip(whole.shape, part.shape)]
+                return _with_block(whole, part, starts)
+
+            stores = list(map(_with_block, done.stores, made.stores, corners))
+            return KernelOutput(stores, jax.tree.map(placed, done.states, made.states), [])
+
+        blank = jax.tree.map(lambda x: lax.empty(x.shape, x.dtype), like)
+        return lax.fori_loop(0, -(-length // size), turn, blank)
 
     def _in_blocks(
         self, coords: TileCoords, tiles: LoadedTiles, carries: list[State] | None, loop: int, size: int
