@@ -326,11 +326,16 @@ def test_the_gradient_of_an_update_that_spans_an_axis(f):
     check(jax.grad(lambda v: (f(v) ** 2).sum()), normal(40_000), budget=65536)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     "draw",
     [
-        lambda key, rates: jax.random.poisson(key, rates),
+        slow(lambda key, rates: jax.random.poisson(key, rates)),
+        lambda key, rates: jax.random.gamma(key, rates + 0.5),
+        slow(
+            lambda key, rates: jax.vmap(jax.random.loggamma)(
+                jax.random.split(key, 2), jnp.stack([rates + 1] * 2)
+            )
+        ),
         slow(lambda key, rates: jnp.pad(jax.random.poisson(key, rates.T)[3:], 9)),
         slow(
             lambda key, rates: jax.vmap(jax.random.poisson)(
@@ -338,8 +343,8 @@ def test_the_gradient_of_an_update_that_spans_an_axis(f):
             )
         ),
     ],
-    ids=["plain", "part", "batch"],
+    ids=["poisson", "gamma", "batch of gammas", "part", "batch"],
 )
-def test_poisson_numbers_are_those_of_jax(draw):
+def test_numbers_drawn_by_rejection_are_those_of_jax(draw):
     rates = np.abs(normal(900, 20)) * 12
     check(lambda rates: draw(jax.random.key(5), rates), rates, budget=2**17)

@@ -70,7 +70,9 @@ def _no_worse_than_smaller(graph: Graph, problem: Problem, made: Plan, counts: C
             break
     if best is made:
         return best
-    return replace(best, machine=problem.machine, steps=[_with_more_threads(s, problem.machine) for s in best.steps])
+    return replace(
+        best, machine=problem.machine, steps=[_with_more_threads(s, problem.machine) for s in best.steps]
+    )
 
 
 def _with_more_threads(step: Step, machine: Machine) -> Step:
@@ -80,7 +82,9 @@ def _with_more_threads(step: Step, machine: Machine) -> Step:
     tiles = step.tiles
     fit = (machine.budget - step.resident) // max(step.memory, 1) * tiles.workers
     workers = max(tiles.workers, min(machine.cores, math.prod(step.counts), fit))
-    return replace(step, tiles=tiles._replace(workers=workers), memory=step.memory * -(-workers // tiles.workers))
+    return replace(
+        step, tiles=tiles._replace(workers=workers), memory=step.memory * -(-workers // tiles.workers)
+    )
 
 
 def _is_better(trial: Plan, best: Plan) -> bool:

@@ -5,6 +5,7 @@ for no other become one `Sweep`, those that wait only for the first become a sec
 computes the product again, a block at a time. Attention takes one sweep, and its gradient one or two more.
 """
 
+import contextlib
 import functools
 import logging
 import math
@@ -26,7 +27,7 @@ from outsize.tiling.blocks import RELABELLING, BlockOp, Part
 from outsize.tiling.elementwise import BOUNDARY
 from outsize.tiling.intervals import can_bound
 from outsize.tiling.rules import Kind, tiling_of
-from outsize.tiling.spans import Box, looped, whole
+from outsize.tiling.spans import Box, UnrelatedLoops, looped, whole
 from outsize.tiling.sweeps import LONGEST_SWEEP, Gate, Sweep, block_bytes, sweep_p
 
 logger = logging.getLogger("outsize")
@@ -109,7 +110,10 @@ class _Expanse:
             if value in kept:
                 return f"{value.node!r} is a result"
             for node in filter(None, users[value]):
-                if not (op := self._following(node, value)):
+                op = None
+                with contextlib.suppress(UnrelatedLoops):
+                    op = self._following(node, value)
+                if not op:
                     return f"{node!r} cannot follow it block by block"
                 result = op.results[0]
                 if result.loops != every and op.tiling.reduction:

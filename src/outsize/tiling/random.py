@@ -77,10 +77,49 @@ def per_key(node: Node) -> Tiling | None:
     """Parallel along every axis with the default generator."""
     if node.inputs[0].dtype.name != "key<fry>":
         return None
+    if node.name == "random_gamma" and node.inputs[0].shape != node.inputs[1].shape:
+        return _gamma_from_one_key(node)
     tiling = elementwise(node)
     assert tiling is not None
     tiling.cost = 30 * INDEXING
     return tiling
+
+
+@functools.cache
+def _generator_split_already() -> Hashable:
+    """Return Threefry, but for this: split into one, a key stays as it is."""
+
+    def split(key: Array, shape: tuple[int, ...]) -> Array:
+        if shape == (1,):
+            return key[None]
+        return jax.random.key_data(jax.random.split(jax.random.wrap_key_data(key, impl=_THREEFRY), shape))
+
+    def bits(key: Array, width: int, shape: tuple[int, ...]) -> Array:
+        return jax.random.bits(jax.random.wrap_key_data(key, impl=_THREEFRY), shape, np.dtype(f"uint{width}"))
+
+    return define_prng_impl(key_shape=(2,), seed=_unused, split=split, random_bits=bits, fold_in=_unused)
+
+
+def _unused(*arguments: object) -> Array:
+    raise NotImplementedError
+
+
+def _gamma_from_one_key(node: Node) -> Tiling | None:
+    """Newer versions of JAX split the key inside the primitive, into one for each position."""
+    key, shapes = node.inputs
+    whole, axes = shapes.shape[key.ndim :], range(shapes.ndim)
+    if not jax.config.jax_threefry_partitionable:
+        return None
+
+    def emit(tile: TileContext, keys: Array, x: Array) -> list[Array]:
+        words = _hashed(jax.random.key_data(keys), _corner(tile, key.ndim), whole, x.shape)
+        keys = jax.random.wrap_key_data(jnp.stack(words, -1), impl=_generator_split_already())
+        return tile.bind(keys, tile.masked(x, 1, axes, 1))
+
+    return Tiling(
+        parallel(shapes.shape), [axes[: key.ndim], axes], [axes], emit, cost=30 * INDEXING, workspace=4,
+        max_index=math.prod(whole), flow=Flow.JUMPS,
+    )  # fmt: skip
 
 
 @functools.lru_cache
@@ -99,11 +138,8 @@ def _generator_for_tiles(whole: tuple[int, ...], index: np.dtype) -> Hashable:
         first, second = _hashed(key[:2], corner, whole, shape)
         return _joined(first, second, np.dtype(f"uint{width}"))
 
-    def unused(*arguments: object) -> Array:
-        raise NotImplementedError
-
     return define_prng_impl(
-        key_shape=(2 + spare,), seed=unused, split=split, random_bits=bits, fold_in=unused
+        key_shape=(2 + spare,), seed=_unused, split=split, random_bits=bits, fold_in=_unused
     )
 
 
