@@ -106,6 +106,21 @@ def _interpolate(interpolate: Function, var: Any, indexes: Any, *, method: str, 
     return xr.Variable([*(d for d in var.dims if d != dim), *new.dims], values, var.attrs)
 
 
+def _in_one_read(worst: float, find: Function, self: Any, dim: Any = None, **options: Any) -> Any:
+    """xarray first looks for lanes that are all NaN, which takes a read of its own."""
+    if (
+        not (_is_ours(self) and self.dtype.kind == "f" and isinstance(dim, str))
+        or options.get("skipna") is False
+    ):
+        return find(self, dim, **options)
+    found = find(self.fillna(worst), dim, **options | {"skipna": False})
+    return found.where(self.notnull().any(dim), options.get("fill_value", xr.core.dtypes.NA))
+
+
+around("core.dataarray:DataArray.idxmax")(functools.partial(_in_one_read, -np.inf))
+around("core.dataarray:DataArray.idxmin")(functools.partial(_in_one_read, np.inf))
+
+
 @around("computation.fit:is_duck_dask_array")
 def _is_too_costly_to_look_at(is_dask: Function, x: Any) -> bool:
     return _is_ours(x) or is_dask(x)

@@ -77,7 +77,7 @@ def _no_worse_than_smaller(graph: Graph, problem: Problem, made: Plan, counts: C
 
 def _with_more_threads(step: Step, machine: Machine) -> Step:
     """Spend what a smaller budget's plan leaves over on running more of its tiles at once."""
-    if not isinstance(step, Pass):
+    if not isinstance(step, Pass) or step.tiles.helpers:
         return step
     tiles = step.tiles
     fit = (machine.budget - step.resident) // max(step.memory, 1) * tiles.workers

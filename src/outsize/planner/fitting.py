@@ -91,15 +91,34 @@ def _with_tiles(step: Pass, plan: Plan, problem: Problem) -> Pass:
         at_worst = model.memory(
             tiles.tile, tiles.block, tiles.workers, model.most_temporary_bytes(tiles.tile)
         )
-        if problem.measure and at_worst > room:
+        most = min(plan.machine.cores, math.prod(step.counts))
+        if problem.measure and (at_worst > room or tiles.workers < most):
             measured = problem.measure(step)
-            step = replace(step, memory=model.memory(tiles.tile, tiles.block, tiles.workers, measured))
+            # XLA may have fused so much that more threads fit.
+            needs = {
+                n: model.memory(tiles.tile, tiles.block, n, measured) for n in range(tiles.workers, most + 1)
+            }
+            workers = max(
+                (n for n, memory in needs.items() if memory <= room * 9 // 10), default=tiles.workers
+            )
+            step = replace(step, tiles=tiles._replace(workers=workers), memory=needs[workers])
             inflation = max(
                 inflation * 1.25, 1.1 * measured / max(model.temporary_bytes(tiles.block, tiles.tile), 1)
             )
         if step.memory <= room:
+            step = _with_helpers(step, model, most, room * 9 // 10)
             read, written = (model.disk_bytes(side, tiles.tile) for side in (model.reads, model.writes))
             return replace(step, bytes_read=read, bytes_written=written, kernel_calls=math.prod(step.counts))
         if tiles.tile == search.smallest().tile and tiles.workers == 1:
             break
     raise Underestimated(step.nodes[0], step.resident + max(step.memory, search.smallest(inflation).memory))
+
+
+def _with_helpers(step: Pass, model: CostModel, threads: int, room: int) -> Pass:
+    """Where more kernels do not fit, their tiles may still, so that idle cores decode the next."""
+    tiles = step.tiles
+    if tiles.shares_panels or model.machine.is_accelerator or not model.disk_bytes(model.reads, tiles.tile):
+        return step
+    each = math.ceil(model.buffers(tiles.tile) + 2 * model.states(tiles.tile) + model.staging) + 1
+    helpers = max(0, min(threads - tiles.workers, (room - step.memory) // each))
+    return replace(step, tiles=tiles._replace(helpers=helpers), memory=step.memory + helpers * each)

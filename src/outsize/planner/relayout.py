@@ -4,6 +4,7 @@ A reshape that regroups axes, or a file whose chunks lie across the loops, can m
 than it uses. The cure is to turn the reshape into a view of its stored operand, or to copy to a plain file.
 """
 
+import itertools
 import logging
 import math
 from collections.abc import Sequence
@@ -25,7 +26,8 @@ _MOST_VIEWS = 4
 class _Relayout(NamedTuple):
     stored: Sequence[Value]  # what the seed would then read from plain files
     copied: Sequence[Value]  # what would be copied for that
-    viewed: Node | None  # the node that becomes a view; with none, the seed reads the copies themselves
+    viewed: Node | None  # the node that becomes a view; with none, the copies themselves are read
+    reader: Node | None = None  # of those copies, if it is not the seed
 
 
 def insert_relayouts(schedule: Schedule) -> Graph | None:
@@ -40,7 +42,7 @@ def insert_relayouts(schedule: Schedule) -> Graph | None:
         if best and best.viewed:
             viewed.add(best.viewed)
         elif best:
-            copied[seed] = best.copied
+            copied[best.reader or seed] = best.copied
         elif seed in schedule.misfits and not (viewed or copied):
             return _with_sums_stored(seed, estimator)
 
@@ -92,6 +94,11 @@ def _cheapest(seed: Node, seconds: float, estimator: Estimator) -> _Relayout | N
     options = [_Relayout(node.outputs, awkward(node), node) for node in viewable[:_MOST_VIEWS]]
     if seed.primitive is not store_p and (operands := awkward(seed)):
         options.append(_Relayout(operands, operands, None))
+    # A transposition is done faster on the way out of a plain file than on the way into one.
+    turned = (
+        node for node in estimator.estimate(seed).recomputed if node.name == "transpose" and awkward(node)
+    )
+    options += (_Relayout(awkward(node), awkward(node), None, node) for node in itertools.islice(turned, 1))
     if not options:
         return None
 

@@ -30,6 +30,7 @@ class TileConfig(NamedTuple):
     seconds: float
     shares_panels: bool
     queues_ahead: bool
+    helpers: int = 0  # threads besides the workers, which read and write tiles but wait their turn to compute
 
 
 def _step(chunk: int, scale: Scale) -> int:

@@ -105,7 +105,9 @@ class ThreadBackend:
 
         if state.tile:
             hooks.advance(state.tile / grid.total)
-        TileLoop(grid, kernels_of(step), operands, sinks, state).run(grid.total, step.tiles.workers, on_tile)
+        TileLoop(grid, kernels_of(step), operands, sinks, state).run(
+            grid.total, step.tiles.workers, on_tile, step.tiles.helpers
+        )
 
     def run_tasks(
         self,

@@ -41,10 +41,16 @@ class TileLoop:
         self.grid, self.kernels, self.operands, self.sinks, self.state = grid, kernels, operands, sinks, state
         self.scalars = [scalar(operands[i]) for i in grid.scalars]
         self._readers: list[TileReader] = []
+        self._turn: contextlib.AbstractContextManager[object] = contextlib.nullcontext()
         self._setting = jax.config.jax_default_device
 
-    def run(self, stop: int, threads: int, on_tile: Callable[[], None]) -> None:
-        """Run the tiles before ``stop``. ``on_tile`` hears of each in order, once written and combined."""
+    def run(self, stop: int, threads: int, on_tile: Callable[[], None], helpers: int = 0) -> None:
+        """Run the tiles before ``stop``. ``on_tile`` hears of each in order, once written and combined.
+
+        ``helpers`` more threads move tiles, while no more than ``threads`` are in a kernel.
+        """
+        if helpers:
+            self._turn, threads = threading.Semaphore(threads), threads + helpers
         device, numbers = (
             devices.current() if self.kernels.runs_on_device else None,
             range(self.state.tile, stop),
@@ -130,7 +136,9 @@ class TileLoop:
                     raise CancelledError
                 with jax.enable_x64(self.kernels.is_wide), jax.default_device(self._setting):
                     tiles = [ref.array() for ref in refs]
-                    stores, states, carries = kernel([*at.offsets, *self.scalars], incoming(), *tiles)
+                    before = incoming()
+                    with self._turn:
+                        stores, states, carries = kernel([*at.offsets, *self.scalars], before, *tiles)
                     if self.grid.has_effects:
                         jax.effects_barrier()
             except BaseException as error:
