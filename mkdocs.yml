@@ -3,6 +3,7 @@ nav:
   - First steps: index.md
   - Budgets and plans: budgets-and-plans.md
   - Files: files.md
+  - xarray: xarray.md
   - Matrices, transforms and solvers: numerical-work.md
   - Plain JAX on disk arrays: disk-arrays.md
   - Low precision: low-precision.md
