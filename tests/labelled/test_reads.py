@@ -12,7 +12,7 @@ from .helpers import OURS, bytes_read, weather
 
 @pytest.fixture(scope="module")
 def ds(tmp_path_factory):
-    folder, whole = tmp_path_factory.mktemp("years"), weather(6000)[["t", "u"]]
+    folder, whole = tmp_path_factory.mktemp("years"), weather(800, 40, 60)[["t", "u"]]
     for year, part in whole.groupby("time.year"):
         part.to_netcdf(folder / f"{year}.nc")
     return xr.open_mfdataset(f"{folder}/*.nc", **OURS)
@@ -42,12 +42,12 @@ def test_a_loop_over_groups_is_planned_as_one_step(ds):
 
 def test_a_selection_reads_just_itself(ds):
     day = ds.u.sel(time="2001-05-05")
-    with oz.memory_budget("1MiB"):
+    with oz.memory_budget("4MiB"):
         assert bytes_read(day.compute) <= 2 * day.nbytes
-    np.testing.assert_array_equal(day, weather(6000).u.sel(time="2001-05-05"))
+    np.testing.assert_array_equal(day, weather(800, 40, 60).u.sel(time="2001-05-05"))
 
 
 def test_what_is_persisted_is_not_computed_again(ds):
     kept = ds.u.mean("time").persist()
     assert kept.chunks and bytes_read(kept.compute) <= kept.nbytes
-    xr.testing.assert_allclose(kept.compute(), weather(6000).u.mean("time"))
+    xr.testing.assert_allclose(kept.compute(), weather(800, 40, 60).u.mean("time"))

@@ -44,6 +44,9 @@ def opened(source: str, key: str | None, dtype: np.dtype | None) -> dict[str, xr
 
     Return None, with a warning, if xarray does not understand the file.
     """
+    if dtype is not None and not can_be_lazy(dtype):
+        warnings.warn(f"Names and units are left out, since xarray cannot write {dtype}.", stacklevel=1)
+        return None
     options: dict[str, Any] = {"chunks": {}, "chunked_array_type": "outsize", "decode_timedelta": False}
     paths, key = expand(source), f"/{(key or '').strip('/')}"
     try:
