@@ -56,7 +56,9 @@ def main() -> None:
     parser.add_argument("--rows", type=int, default=90, help="of the generated grid")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory(dir=".") as folder, oz.memory_budget(options.budget):
-        trend = trends(options.files or write_years(Path(folder), options.years, options.rows), options.variable)
+        trend = trends(
+            options.files or write_years(Path(folder), options.years, options.rows), options.variable
+        )
     trend.plot(size=4, aspect=2.2, robust=True)
     plt.savefig(options.picture, bbox_inches="tight")
     print(f"Trends run from {trend.min():.2f} to {trend.max():.2f} {trend.units}. See {options.picture}.")

@@ -26,7 +26,9 @@ def write_cells(path: Path, cells: int, genes: int) -> Path:
     rng = np.random.default_rng(0)
     rates = 0.05 + 2.0 * (rng.random((5, genes)) < 0.03)
     batches = np.array_split(rng.integers(0, 5, cells), max(cells // 2000, 1))
-    counts = scipy.sparse.vstack([scipy.sparse.csr_matrix(rng.poisson(rates[b]), dtype="f4") for b in batches])
+    counts = scipy.sparse.vstack(
+        [scipy.sparse.csr_matrix(rng.poisson(rates[b]), dtype="f4") for b in batches]
+    )
     anndata.AnnData(counts).write_h5ad(path)
     return path
 
@@ -57,7 +59,9 @@ def main() -> None:
     parser.add_argument("--genes", type=int, default=2000, help="to generate")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory(dir=".") as folder:
-        counts = oz.open(options.file or write_cells(Path(folder, "cells.h5ad"), options.cells, options.genes), "X")
+        counts = oz.open(
+            options.file or write_cells(Path(folder, "cells.h5ad"), options.cells, options.genes), "X"
+        )
         analyse = oz.jit(components, budget=options.budget, static_argnums=1, out_spaces=("disk", "host"))
         scores, variances = analyse(counts, options.components)
     shown = scores.to_memmap()[:: max(len(scores) // 20_000, 1)]

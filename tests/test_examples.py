@@ -20,7 +20,9 @@ def test_the_map_shows_the_trend_that_was_put_in(tmp_path):
 @pytest.mark.filterwarnings("ignore")
 def test_the_components_are_those_of_a_dense_svd(tmp_path):
     path = single_cell_pca.write_cells(tmp_path / "cells.h5ad", 8000, 600)
-    scores, variances = oz.jit(single_cell_pca.components, budget="4MiB", static_argnums=1)(oz.open(path, "X"), 4)
+    scores, variances = oz.jit(single_cell_pca.components, budget="4MiB", static_argnums=1)(
+        oz.open(path, "X"), 4
+    )
     dense = np.log1p(anndata.read_h5ad(path).X.toarray())
     left, singular, _ = np.linalg.svd(dense - dense.mean(0), full_matrices=False)
     np.testing.assert_allclose(variances, singular[:4] ** 2 / 7999, rtol=1e-3)

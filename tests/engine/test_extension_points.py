@@ -34,6 +34,15 @@ def computed(plan):
     return {node.name for step in plan.steps for node in step.computed}
 
 
+def test_a_users_rewrite_sees_a_node_that_a_rewrite_of_the_whole_graph_would_take():
+    @rewrite("sort")
+    def unsorted(node, context):
+        return Replacement(lambda x: x, saving=1)
+
+    x = np.arange(100_000, 0, -1, dtype=np.float32)
+    np.testing.assert_array_equal(oz.jit(jnp.sort, budget="256KiB")(oz.DiskArray.from_numpy(x)), x)
+
+
 def test_rewrites_span_nodes_and_compete_on_what_they_save(caplog):
     def replacing(node, function, saving):
         square = node.inputs[0].node

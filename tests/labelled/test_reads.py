@@ -21,7 +21,7 @@ def ds(tmp_path_factory):
 @pytest.mark.parametrize(
     ("program", "reads"),
     [
-        (lambda ds: ds.u.groupby("time.dayofyear").mean(), 1),
+        (lambda ds: ds.u.groupby("time.dayofyear").mean(), 4),  # in columns, whose short gaps are read too
         (lambda ds: ds.u.groupby("time.month").map(lambda month: month - month.mean("time")), 2),
         (lambda ds: xr.Dataset({"low": ds.u.min("time"), "high": ds.u.max("lon"), "sum": ds.u.sum()}), 1),
     ],

@@ -1,8 +1,8 @@
 """What xarray's chunk manager does."""
 
-import functools
 import threading
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -63,12 +63,17 @@ def reduction(
     others = [k for k in range(x.ndim) if k not in axes]
     lanes = x.transpose([*others, *axes]).reshape([*(x.shape[k] for k in others), -1])
     shape = [1 if k in axes else n for k, n in enumerate(x.shape) if keepdims or k not in axes]
-    return along_lanes(functools.partial(_reduce_lanes, functions), lanes, len(others), 1, dtype).reshape(
-        shape
-    )
+    return along_lanes(_OfLanes(functions, repr(functions)), lanes, len(others), 1, dtype).reshape(shape)
 
 
-def _reduce_lanes(functions: Sequence[Callable[..., Any]], lanes: np.ndarray) -> np.ndarray:
-    for function in functions:
-        lanes = function(lanes, axis=(lanes.ndim - 1,), keepdims=True)
-    return lanes
+@dataclass(frozen=True)
+class _OfLanes:
+    """xarray makes its functions anew for each group. They compare equal here, so that groups are joined."""
+
+    functions: Sequence[Callable[..., Any]] = field(compare=False)
+    text: str
+
+    def __call__(self, lanes: np.ndarray) -> np.ndarray:
+        for function in self.functions:
+            lanes = function(lanes, axis=(lanes.ndim - 1,), keepdims=True)
+        return lanes

@@ -1,5 +1,6 @@
 """The reductions from which all others are made: along axes, over moving windows, and by group."""
 
+import itertools
 import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -20,6 +21,7 @@ _PAIRWISE: dict[Monoid, Callable[[Array, Array], Array]] = {
     "min": jnp.minimum,
     "max": jnp.maximum,
 }
+_MANY_GROUPS = 32
 _LONGEST_SINGLE_SUM = 2**12  # a group is summed in order, so that the error of float32 grows with its length
 
 
@@ -110,8 +112,22 @@ class ByGroup(Operation):
 
 
 def by_group(monoid: Monoid, x: Expression, axis: int, codes: np.ndarray, count: int) -> Expression:
+    lengths = np.bincount(codes, minlength=count)
+    if count > _MANY_GROUPS and (np.diff(codes) >= 0).all() and lengths.all() and not np.ptp(lengths[1:-1]):
+        return _by_even_groups(monoid, x, axis, lengths)
     operation = ByGroup(monoid, axis, codes.astype(np.int32).tobytes())
     return expression(operation, [x], replaced(x.shape, axis, count), x.dtype)
+
+
+def _by_even_groups(monoid: Monoid, x: Expression, axis: int, lengths: np.ndarray) -> Expression:
+    """Reduce runs of one length, as from hours to days, with no table. The first and the last may differ."""
+    parts, start = [], 0
+    for size, run in itertools.groupby(lengths.tolist()):
+        count = len(list(run))
+        part = shaping.take(x, axis, range(start, start := start + count * size))
+        totals = reduce(monoid, shaping.reshaped(part, replaced(x.shape, axis, count, size)), [axis + 1])
+        parts.append(shaping.reshaped(totals, replaced(x.shape, axis, count)))
+    return shaping.side_by_side(parts, axis)
 
 
 def length(x: Expression, axes: Iterable[int]) -> int:

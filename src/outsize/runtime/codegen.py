@@ -188,7 +188,7 @@ class Emitter:
         return KernelOutput(lax.fori_loop(0, math.prod(counts), turn, stores), [], [])
 
     def _side_by_side(self, coords: TileCoords, tiles: LoadedTiles, loop: int, size: int) -> KernelOutput:
-        """Run blocks along a loop that nothing is reduced along, so that each has its own part of the states."""
+        """Run blocks along a loop that nothing is reduced along, so each has its own part of the states."""
         block, length = self._block(coords, tiles, [loop]), self.sizes[loop]
         like = jax.eval_shape(lambda: block([0], [length], None)[0])
 
