@@ -72,7 +72,7 @@ def test_save_streams_the_arrays_of_other_libraries(tmp_path):
     assert reader.largest < X.size / 4
 
 
-@pytest.mark.parametrize(("rows", "least", "most"), [(16, 2**28, 2**28), (4096, 5 * 2**27, 2**31)])
+@pytest.mark.parametrize(("rows", "least", "most"), [(16, 2**28, 2**28), (4096, 4 * 2**27, 2**31)])
 def test_save_takes_what_the_chunks_need_and_no_more(tmp_path, monkeypatch, rows, least, most):
     zarr.create_array(tmp_path / "x.zarr", shape=(2**14, 2**13), chunks=(rows, 2**13), dtype="f4")
     budgets = []

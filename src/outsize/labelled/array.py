@@ -15,10 +15,11 @@ from outsize.engine import settings
 from outsize.errors import UnsupportedError, format_bytes
 from outsize.ir.tracing import TreeDef
 from outsize.labelled import elementwise, evaluation, indexing, namespace, shaping
-from outsize.labelled.expression import Expression, Shape, can_be_lazy, is_time
+from outsize.labelled.expression import Expression, can_be_lazy, is_time
 from outsize.labelled.leaves import from_source
 from outsize.planner.plan import Plan
 from outsize.storage import Source
+from outsize.storage.boxes import Shape
 
 Function = Callable[..., Any]
 _F = TypeVar("_F", bound=Function)

@@ -23,7 +23,7 @@ from outsize.storage.base import Index
 from outsize.storage.chunked import CELL, ChunkedSource, digest
 from outsize.storage.readers import ReaderSource
 
-Decoder = Callable[[np.ndarray], np.ndarray]
+Unpacking = Callable[[np.ndarray], np.ndarray]
 
 _STEP = 2**15  # elements that are decoded at a time, so that the temporaries stay in the cache
 _TRANSPARENT = (
@@ -35,7 +35,7 @@ _TRANSPARENT = (
 
 def from_backend(array: Any) -> Expression:
     """Return the values of any array that can be sliced, without reading them."""
-    decoders: list[Decoder] = []
+    decoders: list[Unpacking] = []
     keys: list[tuple[Any, ...]] = []
     dtype = array.dtype
     while True:
@@ -60,7 +60,7 @@ def _changes_nothing(layer: Any) -> bool:
     return not len(options.get("encoded_fill_values", [0])) and layer.dtype == layer.array.dtype
 
 
-def _open(array: Any, decoders: Sequence[Decoder], dtype: np.dtype) -> Source:
+def _open(array: Any, decoders: Sequence[Unpacking], dtype: np.dtype) -> Source:
     stored = _own_source(array) or _through_xarray(array)
     return _Decoded(stored, array.dtype.newbyteorder("="), decoders, dtype) if decoders else stored
 
@@ -115,7 +115,7 @@ class _Decoded(Source):
     """A stored array after xarray's elementwise decoders."""
 
     def __init__(
-        self, stored: Source, packed: np.dtype, decoders: Sequence[Decoder], dtype: np.dtype
+        self, stored: Source, packed: np.dtype, decoders: Sequence[Unpacking], dtype: np.dtype
     ) -> None:
         self.stored, self.packed, self.decoders, self.decoded = stored, packed, decoders, dtype
         self.shape, self.dtype, self.name, self.path = stored.shape, carrier(dtype), stored.name, stored.path

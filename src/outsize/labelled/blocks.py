@@ -13,8 +13,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from outsize.labelled.expression import Apply, Expression, Operation, Shape, carrier, expression
+from outsize.labelled.expression import Apply, ArrayOp, Expression, carrier, expression
 from outsize.storage import boxes
+from outsize.storage.boxes import Shape
 
 # The function's own temporaries are unknown to the planner, so it sees no more elements than this at a time.
 _BLOCK = 2**18
@@ -73,7 +74,7 @@ class Core:
 
 
 @dataclass(frozen=True)
-class Blockwise(Operation):
+class Blockwise(ArrayOp):
     """A generalised ufunc. It lowers to a tuple of results, so its own shape is that of its loop."""
 
     function: Callable[..., Any]

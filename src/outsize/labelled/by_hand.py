@@ -16,8 +16,8 @@ from outsize.disk.array import DiskArray
 from outsize.disk.mode import switched_on
 from outsize.engine import settings
 from outsize.labelled import numerics, shaping
-from outsize.labelled.array import ChunkedArray, lazy
-from outsize.labelled.hooks import Function, around
+from outsize.labelled.array import ChunkedArray, Function, lazy
+from outsize.labelled.hooks import around
 
 
 def _is_large(x: object) -> bool:
@@ -71,7 +71,7 @@ def _windows(view: Function, array: Any, window_shape: Any, axis: Any = None, **
         return view(array, window_shape, axis, **options)
     for along, length in zip(axis, window_shape):
         shape = shaping.replaced(array.shape, along, array.shape[along] - length + 1)
-        array = _in_jax(shaping.Windows(along, length).lower, (*shape, length), array)
+        array = _in_jax(shaping.SlidingWindows(along, length).lower, (*shape, length), array)
     return array
 
 

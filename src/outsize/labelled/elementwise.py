@@ -13,8 +13,9 @@ from numpy.typing import DTypeLike
 
 from outsize.labelled import shaping
 from outsize.labelled.blocks import Core, blockwise
-from outsize.labelled.expression import Expression, Operation, Shape, expression, is_time
+from outsize.labelled.expression import ArrayOp, Expression, expression, is_time
 from outsize.labelled.leaves import from_numpy, held
+from outsize.storage.boxes import Shape
 
 Scalar = int | float | complex  # Python's own, which take the dtype of the array that they meet
 
@@ -55,7 +56,7 @@ _IN_JAX: dict[np.ufunc, tuple[str, Callable[..., Array]]] = {
 
 
 @dataclass(frozen=True)
-class Elementwise(Operation):
+class Elementwise(ArrayOp):
     function: Callable[..., Array]
     parameters: tuple[Hashable, ...]
 
@@ -74,7 +75,7 @@ def elementwise(
     operands = [shaping.unbroadcast(x) for x in operands]
     varied = [x for x in operands if x.size != 1]
     if len({(x.operation, x.shape) for x in varied}) == 1 and isinstance(
-        step := varied[0].operation, shaping.Windows
+        step := varied[0].operation, shaping.SlidingWindows
     ):
         inner = [shaping.arranged(x, ()) if x.size == 1 else x.operands[0] for x in operands]
         result = shaping.windows(elementwise(function, inner, dtype, *parameters), step.axis, step.length)

@@ -13,9 +13,10 @@ from outsize.engine.executable import Executable, Operand
 from outsize.engine.options import CallOptions
 from outsize.engine.placement import MemorySpace, ResultRequest, Target
 from outsize.labelled import blocks, leaves
-from outsize.labelled.expression import Expression, Require, Shape, carrier, in_order
+from outsize.labelled.expression import Expression, Require, carrier, in_order
 from outsize.planner.plan import Pass, Plan
 from outsize.storage import MemorySink, Sink, Source
+from outsize.storage.boxes import Shape
 
 
 def _argument(x: Expression) -> Operand:

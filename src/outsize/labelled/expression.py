@@ -12,7 +12,7 @@ import numpy as np
 from jax import Array
 from numpy.typing import DTypeLike
 
-Shape = tuple[int, ...]
+from outsize.storage.boxes import Shape
 
 
 def is_time(dtype: np.dtype) -> bool:
@@ -31,7 +31,7 @@ def carrier(dtype: np.dtype) -> np.dtype:
     return np.dtype(np.int64) if is_time(dtype) else dtype
 
 
-class Operation(abc.ABC):
+class ArrayOp(abc.ABC):
     """A step of an expression. Equal steps compare equal, so that they are computed once."""
 
     @abc.abstractmethod
@@ -52,7 +52,7 @@ class Operation(abc.ABC):
 class Expression:
     """An operation on other expressions. Make one with `expression`, so that equal ones are identical."""
 
-    operation: Operation
+    operation: ArrayOp
     operands: tuple["Expression", ...]
     shape: Shape
     dtype: np.dtype
@@ -75,7 +75,7 @@ _lock = threading.RLock()
 
 
 def expression(
-    operation: Operation, operands: Iterable[Expression], shape: Iterable[int], dtype: DTypeLike
+    operation: ArrayOp, operands: Iterable[Expression], shape: Iterable[int], dtype: DTypeLike
 ) -> Expression:
     operands, shape, dtype = tuple(operands), tuple(map(int, shape)), np.dtype(dtype).newbyteorder("=")
     key = operation, tuple(map(id, operands)), shape, dtype
@@ -103,7 +103,7 @@ def replaced(shape: Shape, axis: int, *lengths: int) -> Shape:
 
 
 @dataclass(frozen=True)
-class Apply(Operation):
+class Apply(ArrayOp):
     """A JAX function of the operands, and then of ``parameters``."""
 
     function: Callable[..., Array]
@@ -114,10 +114,10 @@ class Apply(Operation):
 
 
 @dataclass(frozen=True)
-class Batched(Operation):
+class Batched(ArrayOp):
     """An operation on each row of those operands that have one for each group."""
 
-    operation: Operation
+    operation: ArrayOp
     has_rows: tuple[bool, ...]
 
     def lower(self, shape: Shape, *operands: Array) -> Array:
@@ -126,7 +126,7 @@ class Batched(Operation):
 
 
 @dataclass(frozen=True)
-class Require(Operation):
+class Require(ArrayOp):
     """The first operand. Computing it raises, as NumPy would, unless all of the second is true."""
 
     error: type[Exception]

@@ -15,7 +15,8 @@ from jax import Array
 
 from outsize.labelled.array import ChunkedArray, NotLazy, expression_of, implements
 from outsize.labelled.elementwise import InJax, cast
-from outsize.labelled.expression import Apply, Expression, Operation, Shape, can_be_lazy, expression, is_time
+from outsize.labelled.expression import Apply, ArrayOp, Expression, can_be_lazy, expression, is_time
+from outsize.storage.boxes import Shape
 
 _MODULES = {"numpy": (jnp, ""), "numpy.fft": (jnp.fft, "fft."), "numpy.linalg": (jnp.linalg, "linalg.")}
 # JAX fills or clamps where these raise or write in place in NumPy.
@@ -31,7 +32,7 @@ class _Slot:
 
 
 @dataclass(frozen=True)
-class _Call(Operation):
+class _Call(ArrayOp):
     """A call whose other arguments are fixed. It lowers to a list of results."""
 
     function: Callable[..., Any]

@@ -181,7 +181,7 @@ class _Loop:
             for axis in operation.axes:
                 with contextlib.suppress(_Unlike):
                     return self._reduced(operation, columns[0], axis)
-        if isinstance(operation, shaping.Axes):  # as such, it folds with its neighbours
+        if isinstance(operation, shaping.Rearrange):  # as such, it folds with its neighbours
             order = [None if axis is None else axis + 1 for axis in operation.order]
             return shaping.arranged(self.stacked(columns[0]), [0, *order])
         has_rows = tuple(isinstance(operation, Require) or not _is_shared(column) for column in columns)

@@ -9,7 +9,8 @@ import numpy as np
 
 from outsize.labelled.array import ChunkedArray, NotLazy, expression_of, in_memory
 from outsize.labelled.blocks import Core, blockwise
-from outsize.labelled.expression import Shape, can_be_lazy
+from outsize.labelled.expression import can_be_lazy
+from outsize.storage.boxes import Shape
 
 _LARGEST_SAMPLE = 2**20  # elements of the lane on which a function shows its dtypes
 

@@ -14,9 +14,7 @@ import xarray as xr
 
 from outsize.disk.array import DiskArray
 from outsize.labelled import numerics, sinks
-from outsize.labelled.array import ChunkedArray, lazy
-
-Function = Callable[..., Any]
+from outsize.labelled.array import ChunkedArray, Function, lazy
 
 
 def around(*places: str) -> Callable[[Function], Function]:

@@ -10,8 +10,9 @@ from jax import Array
 
 from outsize.labelled import shaping
 from outsize.labelled.elementwise import cast, elementwise
-from outsize.labelled.expression import Apply, Expression, Require, Shape, expression
+from outsize.labelled.expression import Apply, Expression, Require, expression
 from outsize.labelled.leaves import from_numpy
+from outsize.storage.boxes import Shape
 
 Entry = int | slice | np.ndarray | Expression | EllipsisType | None
 _Plain = range | np.ndarray | Expression | None  # in bounds and not negative; an integer is a 0-d array

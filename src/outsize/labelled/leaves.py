@@ -8,8 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from outsize.labelled.expression import Expression, Operation, Shape, carrier, expression, replaced
+from outsize.labelled.expression import ArrayOp, Expression, carrier, expression, replaced
 from outsize.storage import Source
+from outsize.storage.boxes import Shape
 from outsize.storage.joined import JoinedSource
 from outsize.storage.views import OneRow
 
@@ -17,7 +18,7 @@ _MOST_CONSTANT_BYTES = 2**16
 
 
 @dataclass(frozen=True)
-class Constant(Operation):
+class Constant(ArrayOp):
     """A small array, whose values the planner can see."""
 
     data: bytes
@@ -31,7 +32,7 @@ class Constant(Operation):
         return jnp.asarray(self.values(shape))
 
 
-class Input(Operation):
+class Input(ArrayOp):
     """An argument of the program."""
 
     def lower(self, shape: Shape, *operands: Array) -> Array:

@@ -15,7 +15,7 @@ from outsize.labelled.array import ChunkedArray, NotLazy, expression_of, impleme
 from outsize.labelled.blocks import Core, blockwise
 from outsize.labelled.elementwise import InJax, elementwise
 from outsize.labelled.expression import Apply, expression, is_time
-from outsize.labelled.statistics import Axis, axes_of
+from outsize.labelled.statistics import AxisArgument, axes_of
 
 _LEAST_SHARE = 1e-7  # of the basis, that the values which are present must span
 
@@ -83,7 +83,7 @@ def _cut(x: Any, axis: int, start: int | None, stop: int | None) -> Any:
 
 
 @implements(np.gradient)
-def _gradient(f: object, *spacings: Any, axis: Axis = None, edge_order: int = 1) -> Any:
+def _gradient(f: object, *spacings: Any, axis: AxisArgument = None, edge_order: int = 1) -> Any:
     x = lazy(f)
     if is_time(x.dtype):
         raise NotLazy

@@ -15,7 +15,7 @@ from outsize.labelled import shaping
 from outsize.labelled.array import ChunkedArray, NotLazy, implements, lazy
 from outsize.labelled.blocks import Core, blockwise
 from outsize.labelled.expression import Apply, expression
-from outsize.labelled.statistics import Axis, axes_of, result_dtype
+from outsize.labelled.statistics import AxisArgument, axes_of, result_dtype
 
 _IN_JAX = ("linear", "lower", "higher", "midpoint")
 _LANES_IN_BUDGET = 64  # a longer lane is left to the engine, which selects from it in a few reads
@@ -58,7 +58,7 @@ def _quantile(
     function: Callable[..., Any],
     a: object,
     q: Any,
-    axis: Axis = None,
+    axis: AxisArgument = None,
     *,
     overwrite_input: bool = False,
     method: str = "linear",
@@ -85,7 +85,7 @@ def _quantile(
     return ChunkedArray(shaping.moved(found, len(loop), 0)).reshape((*np.shape(q), *shape))
 
 
-def _median(function: Callable[..., Any], a: object, axis: Axis = None, **options: Any) -> Any:
+def _median(function: Callable[..., Any], a: object, axis: AxisArgument = None, **options: Any) -> Any:
     return _quantile(function, a, 0.5, axis, **options)
 
 

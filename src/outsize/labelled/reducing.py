@@ -11,7 +11,8 @@ import numpy as np
 from jax import Array, lax
 
 from outsize.labelled import shaping
-from outsize.labelled.expression import Apply, Expression, Operation, Shape, expression, replaced
+from outsize.labelled.expression import Apply, ArrayOp, Expression, expression, replaced
+from outsize.storage.boxes import Shape
 
 Monoid = Literal["sum", "prod", "min", "max"]
 
@@ -34,7 +35,7 @@ def identity(monoid: Monoid, dtype: np.dtype) -> np.number:
 
 
 @dataclass(frozen=True)
-class Reduce(Operation):
+class Reduce(ArrayOp):
     """The reduced axes stay, with length 1, and so does the dtype."""
 
     monoid: Monoid
@@ -53,13 +54,13 @@ def reduce(monoid: Monoid, x: Expression, axes: Iterable[int]) -> Expression:
     axes = tuple(sorted(axes))
     if not axes:
         return x
-    if isinstance(x.operation, shaping.Windows) and axes[-1] == x.ndim - 1:
+    if isinstance(x.operation, shaping.SlidingWindows) and axes[-1] == x.ndim - 1:
         return _over_windows(monoid, x, x.operation, axes)
     shape = [1 if axis in axes else n for axis, n in enumerate(x.shape)]
     return expression(Reduce(monoid, axes), [x], shape, x.dtype)
 
 
-def _over_windows(monoid: Monoid, x: Expression, windows: shaping.Windows, axes: Shape) -> Expression:
+def _over_windows(monoid: Monoid, x: Expression, windows: shaping.SlidingWindows, axes: Shape) -> Expression:
     # Other axes go first, since they may be windows too.
     inner = reduce(monoid, x.operands[0], (axis for axis in axes[:-1] if axis != windows.axis))
     shape = replaced(inner.shape, windows.axis, x.shape[windows.axis])
@@ -85,7 +86,7 @@ def _moving(x: Array, monoid: Monoid, axis: int, length: int) -> Array:
 
 
 @dataclass(frozen=True)
-class ByGroup(Operation):
+class ByGroup(ArrayOp):
     """Reduces the positions along an axis that have the same code."""
 
     monoid: Monoid

@@ -9,13 +9,14 @@ import numpy as np
 from jax import Array, lax
 
 from outsize.labelled import leaves
-from outsize.labelled.expression import Apply, Expression, Operation, Shape, expression, replaced
+from outsize.labelled.expression import Apply, ArrayOp, Expression, expression, replaced
+from outsize.storage.boxes import Shape
 
 _MOST_RUNS = 4  # positions that make no more ranges than this are cut out, not gathered
 
 
 @dataclass(frozen=True)
-class Axes(Operation):
+class Rearrange(ArrayOp):
     """The operand's axes in another order. None is a new axis, and those left out have length 1."""
 
     order: tuple[int | None, ...]
@@ -32,13 +33,13 @@ class Axes(Operation):
 
 def arranged(x: Expression, order: Iterable[int | None]) -> Expression:
     order = tuple(order)
-    if isinstance(x.operation, Axes):
+    if isinstance(x.operation, Rearrange):
         inner = x.operation.order
         return arranged(x.operands[0], (None if axis is None else inner[axis] for axis in order))
     if order == tuple(range(x.ndim)):
         return x
     shape = [1 if axis is None else x.shape[axis] for axis in order]
-    return expression(Axes(order), [x], shape, x.dtype)
+    return expression(Rearrange(order), [x], shape, x.dtype)
 
 
 def with_rank(x: Expression, ndim: int) -> Expression:
@@ -51,7 +52,7 @@ def moved(x: Expression, axis: int, to: int) -> Expression:
 
 
 @dataclass(frozen=True)
-class Broadcast(Operation):
+class Broadcast(ArrayOp):
     """The operand, repeated along its axes of length 1."""
 
     def lower(self, shape: Shape, *operands: Array) -> Array:
@@ -80,7 +81,7 @@ def from_array(array: np.ndarray) -> Expression:
 
 
 @dataclass(frozen=True)
-class Take(Operation):
+class Take(ArrayOp):
     """Some positions along an axis."""
 
     axis: int
@@ -150,7 +151,7 @@ def take(x: Expression, axis: int, index: range | np.ndarray) -> Expression:
             return take(x.operands[0], axis, range(start, stop, outer.step * index.step))
         case Take(inner) as first if inner == axis:
             return take(x.operands[0], axis, first.positions[step.positions])
-        case Axes(order) if (own := order[axis]) is not None:  # so that it is cut where it is stored
+        case Rearrange(order) if (own := order[axis]) is not None:  # so that it is cut where it is stored
             return arranged(take(x.operands[0], own, index), order)
         case Broadcast() if x.operands[0].shape[axis] == 1:
             return broadcast(x.operands[0], shape)
@@ -168,7 +169,7 @@ def reshaped(x: Expression, shape: Shape) -> Expression:
 
 
 @dataclass(frozen=True)
-class Concatenate(Operation):
+class Concatenate(ArrayOp):
     axis: int
 
     def lower(self, shape: Shape, *operands: Array) -> Array:
@@ -186,7 +187,7 @@ def side_by_side(parts: Sequence[Expression], axis: int) -> Expression:
 
 
 @dataclass(frozen=True)
-class Windows(Operation):
+class SlidingWindows(ArrayOp):
     """Each run of ``length`` neighbours along an axis, laid along a new last axis."""
 
     axis: int
@@ -199,4 +200,4 @@ class Windows(Operation):
 
 def windows(x: Expression, axis: int, length: int) -> Expression:
     shape = *replaced(x.shape, axis, x.shape[axis] - length + 1), length
-    return expression(Windows(axis, length), [x], shape, x.dtype)
+    return expression(SlidingWindows(axis, length), [x], shape, x.dtype)

@@ -14,9 +14,10 @@ import numpy as np
 from outsize.engine import settings
 from outsize.labelled import evaluation
 from outsize.labelled.array import ChunkedArray
-from outsize.labelled.expression import Shape, carrier
+from outsize.labelled.expression import carrier
 from outsize.storage import Layout, Sink, boxes
 from outsize.storage.base import Index
+from outsize.storage.boxes import Shape
 from outsize.storage.chunked import plan_cells
 from outsize.storage.foreign import is_instance
 from outsize.storage.formats.zarr.plain import PlainChunks

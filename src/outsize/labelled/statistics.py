@@ -12,14 +12,15 @@ from numpy.typing import DTypeLike
 
 from outsize.labelled import reducing, shaping
 from outsize.labelled.array import ChunkedArray, NotLazy, expression_of, implements, lazy
-from outsize.labelled.expression import Apply, Require, Shape, expression, is_time, replaced
+from outsize.labelled.expression import Apply, Require, expression, is_time, replaced
 from outsize.labelled.reducing import Monoid
+from outsize.storage.boxes import Shape
 
-Axis = int | Sequence[int] | None
+AxisArgument = int | Sequence[int] | None
 Kept = Callable[..., Any]  # reduces a lazy array along a tuple of axes, and keeps them
 
 
-def axes_of(x: ChunkedArray, axis: Axis) -> Shape:
+def axes_of(x: ChunkedArray, axis: AxisArgument) -> Shape:
     return tuple(range(x.ndim)) if axis is None else normalize_axis_tuple(axis, x.ndim)
 
 
@@ -37,7 +38,7 @@ def _reduction(function: Callable[..., Any], kept: Kept) -> None:
 
     @implements(function)
     def lazily(
-        a: object, axis: Axis = None, *dtype: DTypeLike, keepdims: bool = False, **options: Any
+        a: object, axis: AxisArgument = None, *dtype: DTypeLike, keepdims: bool = False, **options: Any
     ) -> Any:
         if options.keys() & {"where", "initial", "mean"} or len(dtype) > takes_dtype:
             raise NotLazy

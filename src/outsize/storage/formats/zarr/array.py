@@ -34,7 +34,7 @@ _INDEX_ENTRY = 16  # a shard's index has an offset and a length for each chunk
 _MOST_INDICES = 5
 
 
-class Node:
+class ZarrNode:
     """A group or an array, as its document describes it."""
 
     def __init__(self, store: Store, key: str, text: bytes) -> None:
@@ -51,7 +51,7 @@ class Node:
         return attributes if isinstance(attributes, dict) else {}
 
 
-def with_zarr_python(node: Node, chunks: dict[str, bytes | None]) -> Any:
+def with_zarr_python(node: ZarrNode, chunks: dict[str, bytes | None]) -> Any:
     """Return the array with just these chunks. We fetch them, so that both libraries use one client."""
     zarr = optional("zarr", f"{node.store}, with codecs that TensorStore lacks,")
     wrap = importlib.import_module("zarr.buffer.cpu").Buffer.from_bytes
@@ -59,7 +59,7 @@ def with_zarr_python(node: Node, chunks: dict[str, bytes | None]) -> Any:
     return zarr.Array.from_dict(zarr.storage.StorePath(store), json.loads(node.text))
 
 
-def _require_codecs(node: Node) -> None:
+def _require_codecs(node: ZarrNode) -> None:
     try:
         with_zarr_python(node, {})
     except Exception as error:
@@ -79,7 +79,7 @@ class StoredArray(ChunkedSource):
     may_hold_records = True
     plain: PlainChunks | None = None
 
-    def __init__(self, node: Node, shape: Shape, dtype: np.dtype, grid: Shape, options: Options) -> None:
+    def __init__(self, node: ZarrNode, shape: Shape, dtype: np.dtype, grid: Shape, options: Options) -> None:
         self.node, self.store, self.grid = node, node.store, grid  # the grid is of shards, if there are any
         self.shape, self.dtype, self.name = shape, dtype, str(node.store)
         self.fills = options.missing_chunks == "fill"

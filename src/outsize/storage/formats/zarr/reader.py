@@ -31,16 +31,16 @@ from outsize.storage.contents import (
     text_items,
 )
 from outsize.storage.formats.zarr import DOCUMENTS
-from outsize.storage.formats.zarr.array import Node, StoredArray, grid_indices, with_zarr_python
+from outsize.storage.formats.zarr.array import StoredArray, ZarrNode, grid_indices, with_zarr_python
 from outsize.storage.formats.zarr.attributes import cf_attributes, dimension_names
 from outsize.storage.formats.zarr.stores import Folder, Remote, Store, chunk_key, join
 
-_Array, _Node = StoredArray, Node  # their names in the pickles of 0.1.0
+_Array, _Node = StoredArray, ZarrNode  # their names in the pickles of 0.1.0
 
 
-def _find(store: Store) -> Node | None:
+def _find(store: Store) -> ZarrNode | None:
     return next(
-        (Node(store, key, text) for key in DOCUMENTS if (text := store.document(key)) is not None), None
+        (ZarrNode(store, key, text) for key in DOCUMENTS if (text := store.document(key)) is not None), None
     )
 
 
@@ -55,7 +55,7 @@ def read_contents(store: Store, options: Options) -> Contents | None:
         return None
     metadata = text_items(root.attributes())
     key = options.key
-    nodes: dict[Any, Node]
+    nodes: dict[Any, ZarrNode]
     if root.is_array:
         nodes, beside = {None: root}, _coordinates_beside(root)
     else:
@@ -77,21 +77,21 @@ def read_contents(store: Store, options: Options) -> Contents | None:
     )
 
 
-def _holds_records(node: Node) -> bool:
+def _holds_records(node: ZarrNode) -> bool:
     stored = node.metadata.get("dtype") or node.metadata.get("data_type")
     return isinstance(stored, list) or (
         isinstance(stored, dict) and stored.get("name") in ("struct", "structured")
     )
 
 
-def _fields(node: Node) -> list[records.Path]:
+def _fields(node: ZarrNode) -> list[records.Path]:
     if _holds_records(node) and not _has_pickles(node.metadata):
         with contextlib.suppress(Exception):  # opening it says why
             return list(records.field_paths(with_zarr_python(node, {}).dtype))
     return [()]
 
 
-def _record_dtype(node: Node) -> np.dtype:
+def _record_dtype(node: ZarrNode) -> np.dtype:
     try:
         return with_zarr_python(node, {}).dtype
     except (ValueError, TypeError) as error:
@@ -100,7 +100,7 @@ def _record_dtype(node: Node) -> np.dtype:
         ) from error
 
 
-def _coordinates_beside(array: Node) -> dict[str, Node]:
+def _coordinates_beside(array: ZarrNode) -> dict[str, ZarrNode]:
     """Find the coordinates of an array that was named by its folder, as in ``2020.zarr/t``."""
     if not isinstance(array.store, Folder):
         return {}
@@ -113,7 +113,7 @@ def _coordinates_beside(array: Node) -> dict[str, Node]:
     return {dim: node for dim, node in nodes.items() if node and node.is_array}
 
 
-def _label(node: Node) -> Labels:
+def _label(node: ZarrNode) -> Labels:
     with parsing(node.store):
         return labels_of(node.metadata, node.attributes(), functools.partial(_load_whole, node))
 
@@ -129,7 +129,7 @@ def labels_of(metadata: dict[str, Any], attributes: dict[str, Any], load: Callab
     return labels
 
 
-def _load_whole(node: Node) -> np.ndarray:
+def _load_whole(node: ZarrNode) -> np.ndarray:
     """Read a coordinate of text or dates, which TensorStore cannot."""
     with parsing(node.store):
         array = with_zarr_python(node, {})
@@ -144,7 +144,7 @@ def _has_pickles(metadata: dict[str, Any]) -> bool:
     return "pickle" in json.dumps(codecs, default=str).lower()
 
 
-def _list_arrays(root: Node, metadata: dict[str, str]) -> Iterator[tuple[Any, Node]]:
+def _list_arrays(root: ZarrNode, metadata: dict[str, str]) -> Iterator[tuple[Any, ZarrNode]]:
     store = root.store
     pending = deque(_remote_keys(root, metadata) if isinstance(store, Remote) else store.folders())
     for count in itertools.count():
@@ -163,7 +163,7 @@ def _list_arrays(root: Node, metadata: dict[str, str]) -> Iterator[tuple[Any, No
             pending.extend(join(key, name) for name in child.folders())
 
 
-def _remote_keys(root: Node, metadata: dict[str, str]) -> list[str]:
+def _remote_keys(root: ZarrNode, metadata: dict[str, str]) -> list[str]:
     """The keys that may be arrays. A listing is the last resort, since it names every chunk."""
     store, keys = root.store, list[str]()
     assert isinstance(store, Remote)
@@ -183,7 +183,7 @@ def _remote_keys(root: Node, metadata: dict[str, str]) -> list[str]:
     return sorted({folder for folder, _, name in parts if folder and name in DOCUMENTS})
 
 
-def _open_array(node: Node, options: Options, field: records.Path = ()) -> Source:
+def _open_array(node: ZarrNode, options: Options, field: records.Path = ()) -> Source:
     name, metadata = str(node.store), node.metadata
     with parsing(name):
         v2 = node.key == ".zarray"
