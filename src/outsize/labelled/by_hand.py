@@ -71,7 +71,7 @@ def _windows(view: Function, array: Any, window_shape: Any, axis: Any = None, **
         return view(array, window_shape, axis, **options)
     for along, length in zip(axis, window_shape):
         shape = shaping.replaced(array.shape, along, array.shape[along] - length + 1)
-        array = _in_jax(shaping.SlidingWindows(along, length).lower, (*shape, length), array)
+        array = _in_jax(shaping.WindowView(along, length).lower, (*shape, length), array)
     return array
 
 

@@ -75,7 +75,7 @@ def elementwise(
     operands = [shaping.unbroadcast(x) for x in operands]
     varied = [x for x in operands if x.size != 1]
     if len({(x.operation, x.shape) for x in varied}) == 1 and isinstance(
-        step := varied[0].operation, shaping.SlidingWindows
+        step := varied[0].operation, shaping.WindowView
     ):
         inner = [shaping.arranged(x, ()) if x.size == 1 else x.operands[0] for x in operands]
         result = shaping.windows(elementwise(function, inner, dtype, *parameters), step.axis, step.length)

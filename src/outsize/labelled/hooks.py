@@ -13,6 +13,8 @@ import numpy as np
 import xarray as xr
 
 from outsize.disk.array import DiskArray
+from outsize.engine import settings
+from outsize.errors import UnsupportedError, format_bytes
 from outsize.labelled import numerics, sinks
 from outsize.labelled.array import ChunkedArray, Function, lazy
 
@@ -54,6 +56,20 @@ def _with_a_table_of_ours(binary_op: Function, self: Any, other: Any, *args: Any
     if isinstance(other, xr.DataArray | xr.Dataset) and _is_ours(self._original_obj) and not other.chunks:
         other = other.chunk(chunked_array_type="outsize")
     return binary_op(self, other, *args, **kwargs)
+
+
+@around("core.groupby:_resolve_group")
+def _with_known_labels(resolve: Function, *args: Any, **kwargs: Any) -> Any:
+    """xarray groups by a lazy variable only through flox, which needs Dask."""
+    group = resolve(*args, **kwargs)
+    if not (isinstance(group, xr.DataArray) and isinstance(group.data, ChunkedArray)):
+        return group
+    if group.nbytes > settings.current().budget:
+        raise UnsupportedError(
+            f"Grouping by {group.name!r} needs its {format_bytes(group.nbytes)} in memory, which is over the "
+            "budget. Select each group with where(), and concatenate their results: they share one read."
+        )
+    return group.compute()
 
 
 @around("core._aggregations:contains_only_chunked_or_numpy", "core.groupby:contains_only_chunked_or_numpy")

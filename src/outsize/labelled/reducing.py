@@ -54,13 +54,13 @@ def reduce(monoid: Monoid, x: Expression, axes: Iterable[int]) -> Expression:
     axes = tuple(sorted(axes))
     if not axes:
         return x
-    if isinstance(x.operation, shaping.SlidingWindows) and axes[-1] == x.ndim - 1:
+    if isinstance(x.operation, shaping.WindowView) and axes[-1] == x.ndim - 1:
         return _over_windows(monoid, x, x.operation, axes)
     shape = [1 if axis in axes else n for axis, n in enumerate(x.shape)]
     return expression(Reduce(monoid, axes), [x], shape, x.dtype)
 
 
-def _over_windows(monoid: Monoid, x: Expression, windows: shaping.SlidingWindows, axes: Shape) -> Expression:
+def _over_windows(monoid: Monoid, x: Expression, windows: shaping.WindowView, axes: Shape) -> Expression:
     # Other axes go first, since they may be windows too.
     inner = reduce(monoid, x.operands[0], (axis for axis in axes[:-1] if axis != windows.axis))
     shape = replaced(inner.shape, windows.axis, x.shape[windows.axis])

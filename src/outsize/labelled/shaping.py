@@ -187,7 +187,7 @@ def side_by_side(parts: Sequence[Expression], axis: int) -> Expression:
 
 
 @dataclass(frozen=True)
-class SlidingWindows(ArrayOp):
+class WindowView(ArrayOp):
     """Each run of ``length`` neighbours along an axis, laid along a new last axis."""
 
     axis: int
@@ -200,4 +200,4 @@ class SlidingWindows(ArrayOp):
 
 def windows(x: Expression, axis: int, length: int) -> Expression:
     shape = *replaced(x.shape, axis, x.shape[axis] - length + 1), length
-    return expression(SlidingWindows(axis, length), [x], shape, x.dtype)
+    return expression(WindowView(axis, length), [x], shape, x.dtype)
