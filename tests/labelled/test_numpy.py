@@ -57,7 +57,7 @@ z.mean(0); i.var(0); x.std((1, 2), ddof=1); np.nanvar(g, 0, ddof=2); np.nanstd(g
 np.nanmax(g, 0); np.nanmin(i, 1); b.max(0); b.all(1); i.any(0); np.count_nonzero(i, 0); x[:0].sum(0)
 x[:0].all(0); x.sum(()); x.argmax(); g.argmin(0); np.nanargmax(g[:, 1:], 0); b.argmax(1, keepdims=True)
 u.cumsum(0); np.nancumsum(g, 1); b.cumsum(); np.nancumprod(g, 2); np.median(i, 0); np.median(g, (0, 2))
-np.nanmedian(g, 0); np.percentile(u, 30); np.nanquantile(g, [0.1, 0.9], 0)
+np.nanmedian(g, 0); np.percentile(u, 30); np.nanquantile(g[:, ::-1], [0.1, 0.9], 0)
 np.quantile(g, 0.3, 1, keepdims=True); np.quantile(i, [0.3], 2, method="nearest")
 np.nanquantile(g, 0.3, 0, method="hazen"); np.gradient(g, axis=0); np.gradient(i)
 np.gradient(x, 0.5, edge_order=2); np.gradient(x, np.arange(5.0) ** 2, axis=1, edge_order=2)

@@ -115,8 +115,10 @@ def _interpolate(interpolate: Function, var: Any, indexes: Any, *, method: str, 
     )
     if not is_plain or dim is None or len(old) < 2 or new.chunks or set(new.dims) & (set(var.dims) - {dim}):
         return interpolate(var, indexes, method=method, kwargs=kwargs)
+    ends = xr.Variable(dim, np.ones(2, var.dtype))  # whose dtype depends on the version of xarray
+    dtype = interpolate(ends, {dim: (old[:2], old[:2])}, method=method, kwargs=dict(kwargs)).dtype
     (old,), (new,) = xr.core.missing._floatize_x([old], [new])
-    values = numerics.interpolated(var.transpose(..., dim).data, old.values, new.values)
+    values = numerics.interpolated(var.transpose(..., dim).data, old.values, new.values).astype(dtype)
     return xr.Variable([*(d for d in var.dims if d != dim), *new.dims], values, var.attrs)
 
 

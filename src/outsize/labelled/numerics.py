@@ -160,8 +160,7 @@ def interpolated(y: Any, old: np.ndarray, new: np.ndarray) -> Any:
     share = np.where(
         (old[0] <= new) & (new <= old[-1]), (new - old[above - 1]) / np.diff(old)[above - 1], np.nan
     )
-    values = y[..., order[above]] * share + y[..., order[above - 1]] * (1 - share)
-    return values.astype(y.dtype if y.dtype.kind == "f" else np.float64)
+    return y[..., order[above]] * share + y[..., order[above - 1]] * (1 - share)
 
 
 def _solve(scales: np.ndarray, gram: np.ndarray, moments: np.ndarray, counts: np.ndarray) -> np.ndarray:
