@@ -89,6 +89,21 @@ def test_zarr_gets_the_chunks_that_were_named_and_takes_regions_and_appends(tmp_
     xr.testing.assert_equal(xr.load_dataset(path), want)
 
 
+def test_a_store_can_be_updated_from_itself(tmp_path):
+    want = weather(600)[["u"]]
+    want.to_zarr(tmp_path, encoding={"u": {"chunks": (10, 10, 12)}})
+    with oz.memory_budget("1MiB"):
+        xr.open_zarr(tmp_path, **OURS).roll(time=300).to_zarr(tmp_path, mode="r+")
+    xr.testing.assert_equal(xr.load_dataset(tmp_path, engine="zarr"), want.roll(time=300))
+
+
+def test_unsigned_bytes_are_packed_as_xarray_packs_them(tmp_path):
+    x = xr.DataArray(np.r_[np.arange(255.0), np.nan], name="x")
+    packed = {"x": {"dtype": "int8", "_Unsigned": "true", "_FillValue": -1}}
+    x.chunk(chunked_array_type="outsize").to_netcdf(tmp_path / "a.nc", encoding=packed)
+    xr.testing.assert_equal(xr.load_dataarray(tmp_path / "a.nc"), x)
+
+
 HOLDERS = {
     "numpy": lambda ds: ds,
     "outsize": lambda ds: ds.chunk(chunked_array_type="outsize"),

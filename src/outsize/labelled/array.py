@@ -79,8 +79,12 @@ class ChunkedArray(np.lib.mixins.NDArrayOperatorsMixin):
         return math.prod(self.shape)
 
     @property
+    def itemsize(self) -> int:
+        return self.dtype.itemsize
+
+    @property
     def nbytes(self) -> int:
-        return self.size * self.dtype.itemsize
+        return self.size * self.itemsize
 
     @property
     def chunks(self) -> tuple[Shape, ...]:

@@ -87,7 +87,10 @@ def elementwise(
 
 
 def _convert(x: Array, dtype: np.dtype) -> Array:
-    return (x.real if x.dtype.kind == "c" and dtype.kind in "iuf" else x).astype(dtype)
+    x = x.real if x.dtype.kind == "c" and dtype.kind in "iuf" else x
+    if x.dtype.kind == "f" and dtype.kind in "iu" and dtype.itemsize < 8:
+        x = x.astype(np.int64)  # XLA would clip where NumPy wraps
+    return x.astype(dtype)
 
 
 def _unchanged(x: Array) -> Array:

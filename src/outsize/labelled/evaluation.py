@@ -1,6 +1,7 @@
 """Planning and running expressions, all as one program."""
 
 from collections.abc import Sequence
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -63,6 +64,11 @@ def run(results: Sequence[Expression], targets: Sequence[Target]) -> list[jax.Ar
 def explain(results: Sequence[Expression], targets: Sequence[Target | None]) -> Plan:
     with jax.enable_x64(True), blocks.own_errors():
         return _call(results, targets)[0].explain(CallOptions.within())
+
+
+def paths(results: Sequence[Expression]) -> set[Path | None]:
+    """Return the files and stores that are read."""
+    return {x.operation.source.path for x in in_order(results) if isinstance(x.operation, leaves.OnDisk)}
 
 
 def tile_of(x: Expression, sink: Sink) -> Shape | None:

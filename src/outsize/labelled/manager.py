@@ -13,7 +13,7 @@ from outsize.labelled.array import ChunkedArray, lazy
 from outsize.labelled.expression import can_be_lazy
 from outsize.labelled.gufuncs import apply_gufunc
 from outsize.labelled.manipulation import along_lanes
-from outsize.labelled.sinks import VariableSink
+from outsize.labelled.sinks import VariableSink, folder_of
 
 __all__ = ["ChunkedArray", "apply_gufunc", "compute", "from_array", "full", "persist", "reduction", "store"]
 
@@ -51,6 +51,9 @@ def persist(arrays: Sequence[Any]) -> tuple[Any, ...]:
 
 def store(arrays: Sequence[ChunkedArray], targets: Sequence[Any], regions: Sequence[Any] | None) -> None:
     lock = threading.Lock()
+    folders = {folder_of(target) for target in targets} - {None}
+    if not folders.isdisjoint(evaluation.paths([x._expression for x in arrays])):
+        arrays = persist(arrays)  # a store that is updated in place is first read to the end
     places = zip(arrays, targets, regions or [None] * len(arrays), strict=True)
     evaluation.store([x._expression for x in arrays], [VariableSink(*place, lock) for place in places])
 

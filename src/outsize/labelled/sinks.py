@@ -63,10 +63,15 @@ class _AnyChunks(Sink):
         """Nothing was written."""
 
 
+def folder_of(target: Any) -> Path | None:
+    """Return where a local Zarr array is."""
+    is_local = is_instance(getattr(target, "store", None), "zarr.storage", "LocalStore")
+    return Path(target.store.root, target.path).resolve() if is_local else None
+
+
 def _plain_chunks(target: Any) -> PlainChunks | None:
-    if not is_instance(getattr(target, "store", None), "zarr.storage", "LocalStore") or target.shards:
+    if (folder := folder_of(target)) is None or target.shards:
         return None
-    folder = Path(target.store.root, target.path)
     metadata = json.loads(
         (folder / ("zarr.json" if target.metadata.zarr_format == 3 else ".zarray")).read_bytes()
     )
