@@ -69,6 +69,14 @@ def assert_reads_as(source, want, boxes=8):
             out = np.zeros((len(rows), *size[1:]), source.dtype)
             source.take(rows, start[1:], out)
             assert_same(out, want[(rows, *place[1:])])
+            if trial < 2:
+                assert_gathers(source, want, np.resize(rows[::-1], len(rows) * 3 // 2))
+
+
+def assert_gathers(source, want, rows):
+    order, out = rows.argsort(), np.zeros((len(rows), *want.shape[1:]), source.dtype)
+    source.gather(rows[order], order, out)
+    assert_same(out, want[rows])
 
 
 def _command(script, arguments):

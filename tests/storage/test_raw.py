@@ -1,6 +1,8 @@
 """The reader and writer that all uncompressed layouts share."""
 
+import itertools
 import os
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import ml_dtypes
@@ -8,9 +10,9 @@ import numpy as np
 import pytest
 
 from outsize.errors import StorageError
-from outsize.storage import MemorySink, MemorySource, Scratch, aligned_empty, narrow, open_source
+from outsize.storage import MemorySink, MemorySource, Scratch, aligned_empty, narrow, open_source, pages
 from outsize.storage.boxes import tiles
-from tests.storage.helpers import assert_reads_as, assert_same, load, random_box, sample
+from tests.storage.helpers import assert_gathers, assert_reads_as, assert_same, load, random_box, sample
 
 SHAPES = [(), (0,), (3, 0, 2), (300_000,), (40_000, 7), (9, 50_000), (70, 6000), (5, 90, 700), (3, 1, 4, 5)]
 
@@ -81,6 +83,25 @@ def test_scattered_rows_alone_are_read(tmp_path, transfers):
     array = Scratch(tmp_path).create((100_000, 8), "f4")
     array.take(np.array([5, 40_000, 99_999]), (0,), np.empty((3, 8), "f4"))
     assert transfers == [32, 32, 32]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux tells which pages are cached")
+@pytest.mark.parametrize(("count", "width"), [(1500, 256), (5000, 251), (9000, 300)])
+@pytest.mark.parametrize("faults_are_many", [False, True])
+def test_many_long_rows_are_mapped_unless_that_costs_more(
+    tmp_path, monkeypatch, transfers, count, width, faults_are_many
+):
+    want = np.arange(12_000 * width, dtype="i4").reshape(-1, width)
+    np.save(tmp_path / "x.npy", want)
+    rows = np.append(np.random.default_rng(0).integers(0, len(want), count), [0, len(want) - 1])
+    monkeypatch.setattr(pages, "faults", itertools.count(0, count * faults_are_many).__next__)
+    source = open_source(tmp_path / "x.npy")
+    transfers.clear()
+    assert_gathers(source, want, rows)
+    if not faults_are_many:
+        assert sum(transfers) < count * want[0].nbytes / 5
+    elif count == 1500:  # a larger result is done in the windows that are tried
+        assert sum(transfers) > count * want[0].nbytes / 2
 
 
 @pytest.mark.parametrize(("start", "size"), [((32, 16), (32, 16)), ((96, 48), (4, 2))])

@@ -19,6 +19,7 @@ from outsize.storage import Sink, Source
 from outsize.tiling.reductions import accumulator_dtype
 
 LONG_ROW = 8192  # bytes that are worth a read of their own
+_FETCHED_COPIES = 3  # the rows, and twice as much to read them with
 _INT64 = np.dtype(np.int64)
 UFUNCS = {
     "scatter-add": np.add,
@@ -29,10 +30,10 @@ UFUNCS = {
 }
 
 
-def _batch(table: Value, memory: int) -> int:
-    """Return how many rows a task handles at once."""
+def _batch(table: Value, memory: int, copies: int = 4) -> int:
+    """Return how many rows a task handles at once, if it holds so many copies of each."""
     row = table.size // table.shape[0] * max(table.dtype.itemsize, 4)
-    return max(min(memory // (4 * row + 96), 2**26 // row), 1)
+    return max(min(memory // (copies * row + 96), 2**26 // row), 1)
 
 
 class _Buckets:
@@ -113,7 +114,7 @@ class TakeRows(_ByCoordinates):
 
     def cost(self, operands: Sequence[Value], results: Sequence[Value], memory: int) -> Traffic:
         (table, *coordinates), (taken,) = operands, results
-        is_one_batch = taken.shape[0] <= _batch(table, memory)
+        is_one_batch = taken.shape[0] <= _batch(table, memory, _FETCHED_COPIES)
         scratch = 0 if is_one_batch else taken.nbytes + 24 * taken.shape[0]
         reads = [value.nbytes * (1 if is_one_batch else 2) for value in coordinates]
         return Traffic([min(table.nbytes, taken.nbytes), *reads], scratch, scratch)
@@ -121,8 +122,8 @@ class TakeRows(_ByCoordinates):
     def stages(self, operands: Sequence[Value], results: Sequence[Value], memory: int) -> list[Stage]:
         (table, *coordinates), (taken,) = operands, results
         batch, count = _batch(table, memory), taken.shape[0]
-        if count <= batch:
-            return [Stage(functools.partial(self._fetch, batch), 1, operands, results)]
+        if count <= _batch(table, memory, _FETCHED_COPIES):
+            return [Stage(functools.partial(self._fetch, count), 1, operands, results)]
         starts, requests = self.starts(table, batch), [Value([count], _INT64), Value([count], _INT64)]
         answers = [Value([count], _INT64), Value(taken.shape, taken.dtype)]
         return [
@@ -138,10 +139,13 @@ class TakeRows(_ByCoordinates):
         ]
 
     def _fetch(self, batch: int, task: int, sources: Sequence[Source], sinks: Sequence[Sink]) -> None:
-        distinct, inverse = np.unique(self.numbers(sources[1:], task * batch, batch), return_inverse=True)
-        found = np.empty((len(distinct), *sinks[0].shape[1:]), sinks[0].dtype)
-        sources[0].take(distinct, [0] * (found.ndim - 1), found)
-        write_rows(sinks[0], (), task * batch, np.take(found, inverse, 0))
+        numbers, row = self.numbers(sources[1:], task * batch, batch), sinks[0].shape[1:]
+        block, order = (
+            sinks[0].buffer((task * batch, *[0] * len(row)), (len(numbers), *row)),
+            numbers.argsort(),
+        )
+        sources[0].gather(numbers[order], order, block)
+        write_rows(sinks[0], (), task * batch, block)
 
     def _ask(self, batch: int, task: int, sources: Sequence[Source], sinks: Sequence[Sink]) -> None:
         starts, *coordinates = sources

@@ -58,11 +58,13 @@ def batch_steps(node: Node, context: RewriteContext) -> Proposal:
 def _most_steps(stages: StagedBody, lookups: list[Node], shared: int, context: RewriteContext) -> int:
     """Return how many steps keep what they hand on in memory, and store no more than they share."""
     room = context.machine.small
+    # Each batch of lookups sweeps through its file, so there should be few.
+    fetched = min(context.machine.working * 3 // 16, 4 * room) if lookups else room
     handed = {*stages.early_results, *stages.late_inputs, *(node.outputs[0] for node in lookups)}
     rows = sum(row_bytes(windows) for table in stages.tables for windows in stages.touched(table).values())
     return min(
-        room // max(sum(value.nbytes for value in handed) + 32 * sum(map(_pieces, lookups)), 1),
-        max(shared, room) // max(_stored_bytes(stages), 1),
+        fetched // max(sum(value.nbytes for value in handed) + 32 * sum(map(_pieces, lookups)), 1),
+        max(shared, fetched) // max(_stored_bytes(stages), 1),
         min(room // 3, _LARGEST_TABLE) // max(rows, 1),
     )
 

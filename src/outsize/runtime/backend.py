@@ -141,6 +141,9 @@ class WatchedSink(Sink):
         self.shape, self.dtype, self.layout = sink.shape, sink.dtype, sink.layout
         self._sink, self._on_write = sink, on_write
 
+    def buffer(self, start: Sequence[int], size: Sequence[int]) -> np.ndarray:
+        return self._sink.buffer(start, size)
+
     def write(self, start: Sequence[int], block: np.ndarray) -> None:
         self._sink.write(start, block)
         self._on_write(block.nbytes)

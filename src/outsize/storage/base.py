@@ -35,6 +35,13 @@ class Loan:
         """Take the view's pages out of resident memory."""
 
 
+def copy_rows(table: np.ndarray, rows: np.ndarray, out: np.ndarray, places: np.ndarray) -> None:
+    """Do ``out[places] = table[rows]`` in pieces that stay in the cache."""
+    count = max(min(2**19, out.nbytes // 8) // max(out[:1].nbytes, 1), 1)
+    for first in range(0, len(rows), count):
+        out[places[first : first + count]] = np.take(table, rows[first : first + count], 0)
+
+
 class Source(abc.ABC):
     """A stored array that never changes. Any thread may read it, and it can be pickled."""
 
@@ -67,6 +74,13 @@ class Source(abc.ABC):
         for first, last in zip(breaks, breaks[1:]):  # noqa: RUF007
             if first < last:
                 self.read((int(rows[first]), *start), out[first:last])
+
+    def gather(self, rows: np.ndarray, places: np.ndarray, out: np.ndarray) -> None:
+        """Do ``out[places] = array[rows]``, for sorted ``rows`` that may repeat, holding twice ``out``."""
+        is_new = np.diff(rows, prepend=-1) > 0
+        found = np.empty((np.count_nonzero(is_new), *out.shape[1:]), out.dtype)
+        self.take(rows[is_new], [0] * (out.ndim - 1), found)
+        copy_rows(found, is_new.cumsum() - 1, out, places)
 
     def prefetch(self, start: Index, size: Index) -> None:  # noqa: B027
         """Hint that the box will be read soon. Holds none of this process's memory."""
@@ -106,6 +120,10 @@ class Sink(abc.ABC):
     dtype: np.dtype
     layout: Layout
     shared: bool = True  # whether other processes may write it
+
+    def buffer(self, start: Index, size: Index) -> np.ndarray:
+        """Return an array to fill and then `write` at ``start``, which costs no copy if it is in place."""
+        return np.empty(size, self.dtype)
 
     @abc.abstractmethod
     def write(self, start: Index, block: np.ndarray) -> None:

@@ -118,6 +118,9 @@ class MemorySink(Sink):
         self.shape, self.dtype = self.array.shape, self.array.dtype
         self.layout = Layout(tuple(range(self.array.ndim)))
 
+    def buffer(self, start: Index, size: Index) -> np.ndarray:
+        return self.array[boxes.slices(start, size)]
+
     def write(self, start: Index, block: np.ndarray) -> None:
         boxes.narrow(np.asarray(block), self.array[boxes.slices(start, block.shape)], "A block")
 

@@ -19,7 +19,7 @@ from outsize.storage.system import LINUX, call, libc
 _MADV_HUGEPAGE, _MADV_POPULATE_READ = 14, 22
 _MREMAP_MAYMOVE = 1
 _WORTH_PROBING = 1024 * 1024
-_HUGE_PAGE = 2 * 1024 * 1024
+HUGE_PAGE = 2 * 1024 * 1024
 
 _long, _pointer = ctypes.c_int64, ctypes.c_void_p
 _FAILED = _pointer(-1).value
@@ -79,12 +79,12 @@ def _reads_huge_pages() -> bool:
         size = int(Path("/sys/kernel/mm/transparent_hugepage/hpage_pmd_size").read_text())
     except (OSError, ValueError):
         return False
-    return size == _HUGE_PAGE and [int(n) for n in re.findall(r"\d+", os.uname().release)[:2]] >= [5, 18]
+    return size == HUGE_PAGE and [int(n) for n in re.findall(r"\d+", os.uname().release)[:2]] >= [5, 18]
 
 
 def _suits_huge_pages(length: int) -> bool:
     """A fault reads up to two of them, which must not dwarf what is wanted."""
-    return length >= 2 * _HUGE_PAGE and _reads_huge_pages()
+    return length >= 2 * HUGE_PAGE and _reads_huge_pages()
 
 
 def load_pages(low: int, high: int) -> None:
@@ -98,6 +98,15 @@ def load_pages(low: int, high: int) -> None:
 def drop_pages(low: int, high: int) -> None:
     """Take the pages of a shared map out of resident memory. Their contents stay in the file."""
     _advise(low, high, mmap.MADV_DONTNEED)
+
+
+def faults() -> int:
+    """Return how often this thread has had to wait for a page to be mapped, or 0 if that is not known."""
+    if sys.platform != "linux":
+        return 0
+    import resource
+
+    return resource.getrusage(resource.RUSAGE_THREAD).ru_minflt
 
 
 def is_cached(descriptor: int, offset: int, length: int) -> bool:
@@ -124,7 +133,7 @@ def read_ahead(descriptor: int, offset: int, length: int) -> None:
         return
     if _suits_huge_pages(length):
         # Single pages, since the rest of a larger map would count as this process's memory.
-        starts = range(offset - offset % _HUGE_PAGE, offset + length, _HUGE_PAGE)
+        starts = range(offset - offset % HUGE_PAGE, offset + length, HUGE_PAGE)
         pages = [page for at in starts if (page := map_bytes(descriptor, at, 1)) is not None]
         with contextlib.suppress(RuntimeError):  # the process may have no thread to spare
             if pages:

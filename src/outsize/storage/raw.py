@@ -1,9 +1,11 @@
 """Arrays that lie uncompressed in a file, whatever format its header is in."""
 
 import contextlib
+import contextvars
 import math
 import os
 from collections.abc import Hashable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import numpy as np
@@ -19,6 +21,7 @@ from outsize.storage.files import File, changed, sync_path, writing
 from outsize.storage.transfer import Extent
 
 WRITE_BEHIND = 32 * 1024 * 1024  # the bytes written between two pushes to the disk
+_WORTH_A_THREAD = 8 * 1024 * 1024  # bytes of scattered rows, which one core copies at half the memory's speed
 
 
 @dataclass(frozen=True)
@@ -129,9 +132,31 @@ class RawSource(Source):
         with self.file.opened() as descriptor:
             if row.segments(math.inf)[1] <= 2 * transfer.LONG_RUN:
                 pitch, out = first.strides[0], out.transpose(order)
-                done = transfer.map_rows(descriptor, row, pitch, rows, out)
+                done = transfer.map_rows(descriptor, row, pitch, rows, out, np.arange(len(rows)))
                 return transfer.read_rows(descriptor, row, pitch, rows[done:], out[done:], self.name)
         super().take(rows, start, out)
+
+    def gather(self, rows: np.ndarray, places: np.ndarray, out: np.ndarray) -> None:
+        at = self.placement
+        if not (self._in_c_order and at.chunks is None and 0 < at.strides[0] <= 2 * transfer.LONG_RUN):
+            return super().gather(rows, places, out)
+
+        def mapped(part: np.ndarray) -> np.ndarray:
+            """Copy some of the rows, and return the positions of those that are left to be read."""
+            row = Extent(at.offset, at.shape[1:], at.strides[1:], at.dtype)
+            with self.file.opened() as descriptor:
+                return part[
+                    transfer.map_rows(descriptor, row, at.strides[0], rows[part], out, places[part]) :
+                ]
+
+        if out.nbytes < _WORTH_A_THREAD:
+            left = mapped(np.arange(len(rows)))
+        else:
+            lower, upper = np.array_split(np.arange(len(rows)), 2)
+            with ThreadPoolExecutor(1, "outsize") as pool:
+                other = pool.submit(contextvars.copy_context().run, mapped, upper)
+                left = np.concatenate([mapped(lower), other.result()])
+        super().gather(rows[left], places[left], out)
 
     def prefetch(self, start: Index, size: Index) -> None:
         with self.file.opened() as descriptor:

@@ -14,10 +14,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.lib.array_utils import byte_bounds
 
 from outsize import meter
 from outsize.machine import SEEK
 from outsize.storage import pages, system
+from outsize.storage.base import copy_rows
 from outsize.storage.boxes import WINDOW, Slices, as_bytes, c_strides, dot, narrow, tiles
 from outsize.storage.files import read_into, write_from
 
@@ -25,6 +27,8 @@ LONG_RUN = 32 * 1024
 _SHORT_ROW = 64  # bytes that are never worth a system call of their own
 _MOST_MAPPED = 6  # bytes of pages for each byte of the rows in them
 _FEWEST_MAPPED = 32  # rows that pay for a map
+_WINDOWS_IN_A_MAP = 8
+_READS_IN_A_FAULT = 3  # reading so many rows takes as long as mapping the small pages around one
 _MAX_SEGMENTS = 2048  # of one window, which bounds the lists of their offsets
 
 
@@ -168,37 +172,64 @@ def read_rows(descriptor: int, row: Extent, pitch: int, rows: np.ndarray, out: n
         count = int(np.searchsorted(places, WINDOW, side="right"))
         firsts = np.concatenate([[0], np.flatnonzero(apart[: count - 1]) + 1])
         edges = [*places[firsts].tolist(), int(places[count - 1]) + span]
+        meter.count(bytes_read=edges[-1])
         for low, high, offset in zip(edges, edges[1:], offsets[firsts].tolist()):
-            read_into(descriptor, memory[low:high], offset)
+            if os.preadv(descriptor, [memory[low:high]], offset) != high - low:
+                read_into(descriptor, memory[low:high], offset)
         narrow(every_start[places[:count] // unit], out[done : done + count], name)
         done += count
 
 
-def map_rows(descriptor: int, row: Extent, pitch: int, rows: np.ndarray, out: np.ndarray) -> int:
+def map_rows(
+    descriptor: int,
+    row: Extent,
+    pitch: int,
+    rows: np.ndarray,
+    out: np.ndarray,
+    places: np.ndarray,
+) -> int:
     """Like `read_rows`, with no system call for each row. Return how many of the first rows it has read.
 
-    Only cached pages are mapped, since a fault would read far around its page, and could not report an error.
+    They go to their ``places`` in ``out``. Only cached pages are mapped, since a fault would read far around
+    its page, and could not report an error.
     """
     outer, span = row.segments()
     is_plain = not outer and span == pitch and out.dtype == row.dtype and out.flags.c_contiguous
     if not is_plain or span + mmap.PAGESIZE > _MOST_MAPPED * span or system.WriterBar.is_scarce():
         return 0
-    bar, done = system.WriterBar(descriptor), 0
+    starts, bar, done = row.offset + rows.astype(np.int64) * span, system.WriterBar(descriptor), 0
     try:
-        while done < len(rows) and not bar.is_too_late:
-            # The pages that are mapped at a time take as much memory as the result.
-            part = rows[done : np.searchsorted(rows, int(rows[done]) + len(rows))].astype(np.int64)
-            offset, length = row.offset + int(part[0]) * span, int(part[-1] - part[0] + 1) * span
-            is_worthwhile = len(part) >= _FEWEST_MAPPED and pages.is_cached(descriptor, offset, length)
-            if not is_worthwhile or (memory := pages.map_bytes(descriptor, offset, length)) is None:
-                break
-            table = memory.view(row.dtype).reshape(-1, *row.size)
-            np.take(table, part - part[0], 0, out[done : done + len(part)], "clip")
-            firsts, lasts = ((row.offset + part * span + at) // mmap.PAGESIZE for at in (0, span - 1))
-            touched = (lasts - firsts + 1).sum() - (firsts[1:] == lasts[:-1]).sum()
-            meter.count(bytes_read=int(touched) * mmap.PAGESIZE)
-            done += len(part)
-            del memory, table
+        faults = pages.faults()
+        for done in () if bar.is_too_late else _copy_windows(descriptor, starts, out, places):
+            if _READS_IN_A_FAULT * (pages.faults() - faults) > done >= _FEWEST_MAPPED:
+                break  # the file is cached in small pages, and the rows are far apart
     finally:
         bar.lift()
+    firsts, lasts = ((starts[:done] + at) // mmap.PAGESIZE for at in (0, span - 1))
+    touched = (lasts - firsts + 1).sum() - (firsts[1:] == lasts[:-1]).sum()
+    meter.count(bytes_read=int(touched) * mmap.PAGESIZE)
     return done
+
+
+def _copy_windows(descriptor: int, starts: np.ndarray, out: np.ndarray, places: np.ndarray) -> Iterator[int]:
+    """Copy the rows at these offsets, and yield how many are done after each window of the file.
+
+    A window takes as much memory as the result. One fault loads a huge page if the map holds all of it, so
+    only windows of whole ones may share a map.
+    """
+    unit, windows = (pages.HUGE_PAGE, _WINDOWS_IN_A_MAP) if out.nbytes >= 2 * pages.HUGE_PAGE else (1, 1)
+    window, span, done = out.nbytes // unit * unit, out[:1].nbytes, 0
+    while done < len(starts):
+        offset = int(starts[done])
+        first = offset - offset % unit
+        stops = np.searchsorted(starts, first + window * np.arange(1, windows + 1)).tolist()
+        end = int(starts[stops[-1] - 1]) + span
+        if stops[-1] - done < _FEWEST_MAPPED or not pages.is_cached(descriptor, offset, end - offset):
+            return
+        if (memory := pages.map_bytes(descriptor, first, end + -end % unit - first)) is None:
+            return
+        table = memory[offset - first : end - first].view(out.dtype).reshape(-1, *out.shape[1:])
+        for stop in stops:
+            copy_rows(table, (starts[done:stop] - offset) // span, out, places[done:stop])
+            pages.drop_pages(*byte_bounds(memory))
+            yield (done := stop)
