@@ -94,6 +94,7 @@ class TileSearch:
         )
         # XLA makes one loop or one library call of such a nest, and stores nothing on the way.
         is_one_call = len(nest.stores) == len(nest.results) == 1 and (is_elementwise or len(tilings) == 1)
+        is_one_call |= len(tilings) == 1 and tilings[0].steps_through
         pauses = any(is_paged(read.value) for read in nest.body.reads)
         if self.machine.is_accelerator or not tilings or is_one_call or pauses:
             return None

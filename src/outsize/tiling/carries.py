@@ -87,4 +87,5 @@ def scan(node: Node) -> Tiling:
         cost=1000 * ARITHMETIC + TRANSCENDENTAL * held / np.dtype(np.float32).itemsize,
         fixed_bytes=held,
         maskable=False,
+        steps_through=True,
     )

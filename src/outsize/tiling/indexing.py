@@ -216,5 +216,6 @@ def scatter(node: Node) -> Tiling | None:
         combining(combiner, partial, operand.dtype) if combiner else Reduction(partial, _latest, 2),
         cost=2 * INDEXING,
         free_factors=indexed,
+        steps_through=True,
         flow=Flow.SUMS if combiner in ("sum", "prod") else Flow.SELECTS,
     )

@@ -139,6 +139,7 @@ class Tiling:
     wraps: Callable[[int, int], bool] | None = None  # whether a factor's span may wrap, with a given period
     # For each thin operand, the indices of each factor at which it shows. See `outsize.tiling.edges`.
     places: Mapping[int, Mapping[int, range]] = field(default_factory=dict)
+    steps_through: bool = False  # whether XLA runs it one index at a time, which blocks would only slow
     overlaps: bool = False  # whether neighbouring results share elements of an operand
 
     @property

@@ -53,7 +53,7 @@ def product_by_tiles(node: Node, context: RewriteContext) -> Proposal:
     read = cut.share * (a.nbytes * cut.across + b.nbytes * cut.down)
     spared = _read_by_a_pass(result, length, sizes, machine) - read - copied
     halved = product.is_symmetric * MULTIPLY_ADD * result.size * length / 3
-    if spared < read / 4:
+    if spared < (read / 4 if copied > result.nbytes else 0):
         return Declined("a pass reads about as little")
     return Replacement(product, [a, b], machine.seconds(read=spared, operations=halved))
 
