@@ -14,7 +14,7 @@ from outsize.tiling.rules import MULTIPLY_ADD, Factor, Flow, Kind, TileContext, 
 _MOST_BANDS, _THINNEST_BAND = 8, 32
 
 
-def _bands(side: int) -> list[tuple[int, int]]:
+def bands(side: int) -> list[tuple[int, int]]:
     """The first and last rows of each band of the result."""
     height = -(-side // (_MOST_BANDS * _THINNEST_BAND)) * _THINNEST_BAND
     return [(first, min(first + height, side)) for first in range(0, side, height)]
@@ -22,7 +22,7 @@ def _bands(side: int) -> list[tuple[int, int]]:
 
 def _band_types(x: ShapedArray, *, axis: int, precision: lax.PrecisionLike) -> list[ShapedArray]:
     side = x.shape[1 - axis]
-    return [ShapedArray((last - first, side - first), x.dtype) for first, last in _bands(side)]
+    return [ShapedArray((last - first, side - first), x.dtype) for first, last in bands(side)]
 
 
 # Bands of rows of the product along ``axis``, each from the diagonal to the right edge.
@@ -54,13 +54,13 @@ def gram(node: Node, context: RewriteContext) -> Proposal:
     chosen = int(node.inputs[1] is matrix)
 
     def product(*operands: Array) -> Array:
-        bands = upper_bands_p.bind(
+        parts = upper_bands_p.bind(
             operands[chosen], axis=summed[chosen][0], precision=node.params["precision"]
         )
-        upper = jnp.concatenate([jnp.pad(band, [(0, 0), (side - band.shape[1], 0)]) for band in bands])
+        upper = jnp.concatenate([jnp.pad(band, [(0, 0), (side - band.shape[1], 0)]) for band in parts])
         return jnp.where(jnp.tri(side, dtype=bool), upper.T, upper)
 
-    spared = result.size - sum((last - first) * (side - first) for first, last in _bands(side))
+    spared = result.size - sum((last - first) * (side - first) for first, last in bands(side))
     return Replacement(
         product, saving=context.machine.seconds(operations=MULTIPLY_ADD * spared * matrix.size / side)
     )
@@ -80,7 +80,7 @@ def upper_bands(node: Node) -> Tiling:
                 numbers,
                 node.params["precision"],
             )
-            for first, last in _bands(side)
+            for first, last in bands(side)
         ]
 
     return Tiling(

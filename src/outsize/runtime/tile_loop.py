@@ -62,7 +62,7 @@ class TileLoop:
             for array, dtype, box in self.grid.reads
         ]
         try:
-            with contextlib.closing(self._finished(numbers, threads)) as finished:
+            with self.kernels.running(), contextlib.closing(self._finished(numbers, threads)) as finished:
                 for number in numbers:
                     self._absorb_tile(self.grid.position(number).indices, *next(finished))
                     self.state.tile = number + 1

@@ -1,7 +1,7 @@
 """Kernels: what a pass calls for each tile.
 
 By default that is an XLA executable, compiled from the tiling rules of the pass's nodes. A file here may
-offer something else with ``@kernel_builder``, such as a call of BLAS, and the first offer is taken. `copying`
+offer something else with ``@kernel_builder``, as `blas` does, and the first offer is taken. `copying`
 is the smallest example: for a pass that only copies, it hands each tile straight on, and nothing is compiled.
 """
 

@@ -1,6 +1,7 @@
 """What the tile loop asks of a kernel, and the registry of those that are not XLA's."""
 
 import abc
+import contextlib
 from collections.abc import Callable, Sequence
 
 import jax
@@ -40,6 +41,10 @@ class KernelSet(abc.ABC):
     @abc.abstractmethod
     def __getitem__(self, sizes: Point) -> Kernel:
         """Return the kernel for a size of tile. The last tile along each loop may be shorter."""
+
+    def running(self) -> contextlib.AbstractContextManager[None]:
+        """Return what must hold while a pass calls its kernels."""
+        return contextlib.nullcontext()
 
     def merge(self, loops: LoopIndices, earlier: list[State], later: list[State]) -> list[State]:
         """Combine the states of the accumulators over ``loops``, from two consecutive ranges of tiles."""
