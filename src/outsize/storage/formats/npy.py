@@ -58,7 +58,8 @@ def parse_header(read: Callable[[int, int], bytes], name: str) -> Placement:
             # Python 2 wrote long integers as 3L.
             literal = re.sub(r"(?<=\d)L(?=\s*[,)])", "", text.decode("utf-8" if lead[6] == 3 else "latin-1"))
             header = ast.literal_eval(literal.strip())
-            descr = "V1" if header["descr"] in ("<f1", "|f1") else header["descr"]  # how one float8 is saved
+            is_float8 = header["descr"] in ("<f1", "|f1")  # how one of them is saved
+            descr: Any = "V1" if is_float8 else header["descr"]
             dtype, shape, fortran = descr_to_dtype(descr), header["shape"], header["fortran_order"]
     except Exception as error:  # the parser reports too deep a nesting as a MemoryError, among others
         raise damaged(name, f"its header cannot be understood ({str(error)[:80]})") from error
