@@ -1,6 +1,7 @@
 """Kernels that XLA compiles, shared by all passes of the same structure."""
 
 import abc
+import contextlib
 import threading
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
@@ -11,7 +12,8 @@ import numpy as np
 
 from outsize.caching import Recent
 from outsize.ir import compat
-from outsize.ir.graph import Value, needs_x64
+from outsize.ir.graph import Node, Value, needs_x64
+from outsize.ir.primitives import result_p
 from outsize.planner.cost import LoopIndices, LoopNest
 from outsize.planner.plan import Pass
 from outsize.runtime import devices
@@ -29,10 +31,25 @@ SETTINGS = "jax_enable_x64", "jax_default_matmul_precision", "jax_threefry_parti
 Traceable = tuple[Callable[..., Any], Sequence[Any]]  # a JAX function, and pytrees of its arguments' types
 
 
+_CACHED_FROM, _JAX_DEFAULT = "jax_persistent_cache_min_compile_time_secs", 1.0
+
+
+def compiled(lowered: jax.stages.Lowered) -> jax.stages.Compiled:
+    """Compile a kernel, through JAX's persistent cache if there is one.
+
+    By default that keeps only what took a second to compile, and a plan is many kernels that each take less.
+    """
+    with contextlib.ExitStack() as afterwards:
+        if jax.config.jax_compilation_cache_dir and getattr(jax.config, _CACHED_FROM) == _JAX_DEFAULT:
+            afterwards.callback(jax.config.update, _CACHED_FROM, _JAX_DEFAULT)
+            jax.config.update(_CACHED_FROM, 0.0)
+        return lowered.compile(compat.compiler_options())
+
+
 class CompiledKernel(Kernel):
     def __init__(self, function: Callable[..., Any], types: Sequence[Any]) -> None:
         self._index_dtype, self._carry_types, self.has_carries = types[0].dtype, types[1], bool(types[1])
-        self._executable = jax.jit(function).lower(*types).compile(compat.compiler_options())
+        self._executable = compiled(jax.jit(function).lower(*types))
 
     @property
     def temporary_bytes(self) -> int:  # type: ignore[override]
@@ -132,8 +149,11 @@ def _structure(nest: LoopNest) -> Hashable:
     def accesses(pairs: Sequence[tuple[Value, Box]]) -> Hashable:
         return tuple((name(value), spans(box)) for value, box in pairs)
 
+    def computation(node: Node) -> Hashable:
+        return result_p if node.primitive is result_p else node.signature()  # whichever result it gives
+
     ops = tuple(
-        (e.node.signature(), e.node.is_pinned, spans(e.domain), *map(name, (*e.inputs, *e.node.outputs)))
+        (computation(e.node), e.node.is_pinned, spans(e.domain), *map(name, (*e.inputs, *e.node.outputs)))
         for e in nest.body.ops
     )
     return nest.extents, ops, accesses(nest.body.reads), accesses(nest.results), len(nest.stores)
