@@ -67,6 +67,34 @@ def test_identical_layers_compile_once(compilations):
     assert count(12) <= count(3) + 1
 
 
+def test_passes_that_differ_only_in_which_result_they_give_share_a_kernel(compilations):
+    def count(depth):
+        arrays = [normal(256, 64 + depth, seed=i) for i in range(depth)]
+        files = on_disk(arrays)
+        compilations.clear()
+        got = oz.jit(lambda arrays: [jnp.tanh(w) for w in arrays], budget="64KiB")(files)
+        compiled = len(compilations)
+        assert_same(got, [np.tanh(w) for w in arrays])
+        return compiled
+
+    assert count(12) <= count(3) + 1
+
+
+def test_the_persistent_cache_serves_kernels_that_compile_quickly(tmp_path):
+    program = """if True:
+        import jax, numpy as np, outsize as oz
+        events = []
+        jax.monitoring.register_event_listener(lambda event, **_: events.append(event.split("/")[-1]))
+        oz.jit(lambda x: (x * x).sum(0), budget="64KiB")(np.ones((4096, 16), np.float32))
+        assert jax.config.jax_persistent_cache_min_compile_time_secs == 1
+        print(events.count("cache_misses"), events.count("cache_hits"))
+    """
+    env = {name: value for name, value in os.environ.items() if not name.startswith("JAX_PERSISTENT")}
+    env["JAX_COMPILATION_CACHE_DIR"] = str(tmp_path / "cache")
+    first, second = (subprocess.check_output([sys.executable, "-c", program], env=env).split() for _ in "12")
+    assert int(first[0]) > 0 and second == first[::-1]
+
+
 def test_under_an_outer_trace_it_is_jax_jit():
     f = oz.jit(lambda x: (x**2).sum(), budget=2048)
     assert_same(jax.jit(jax.vmap(jax.grad(f)))(X), 2 * X)
