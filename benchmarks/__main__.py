@@ -3,16 +3,15 @@
 import argparse
 import functools
 import re
-from pathlib import Path
 
 import jax
 
-from benchmarks import cluster, compressed, disk, gpu, matmul, overheads, race, workloads
+from benchmarks import cluster, compressed, disk, experts, gpu, harness, matmul, overheads, race, workloads
 
-PAGE = Path(__file__).parents[1] / "docs" / "performance.md"
+PAGE = harness.DOCS / "performance.md"
 BENCHMARKS = [
-    race.race, race.shapes, disk.cold, disk.narrow, disk.scaling, matmul.matmul,
-    compressed.compressed, cluster.cluster, overheads.overheads,
+    race.race, race.shapes, experts.experts, disk.cold, disk.narrow, disk.scaling,
+    matmul.matmul, compressed.compressed, cluster.cluster, overheads.overheads,
 ]  # fmt: skip
 
 

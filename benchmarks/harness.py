@@ -4,18 +4,26 @@ import contextlib
 import math
 import multiprocessing
 import os
+import statistics
 import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+import outsize as oz
+from outsize.engine.peak import PeakMemory
+
 MIB = 2**20
 BUDGET = 256 * MIB
 ELEMENTS = 512_000_000  # 1.9 GiB of float32
+RUNS = 5
+LONG = 5  # seconds
+DOCS = Path(__file__).parents[1] / "docs"
 
 
 def process():
@@ -34,6 +42,71 @@ def seconds(call):
     elapsed = time.perf_counter() - start
     del result
     return elapsed
+
+
+class Spread(NamedTuple):
+    """Repeated measurements of one thing."""
+
+    median: float
+    least: float
+    most: float
+
+    @classmethod
+    def of(cls, values):
+        values = list(values)
+        return cls(statistics.median(values), min(values), max(values))
+
+    def __format__(self, unit):
+        return f"{self.median:.2f}{unit} ({self.least:.2f} to {self.most:.2f})"
+
+
+_ready = []  # in a contender's own process, its job
+
+
+def _warm_up(prepare, *args):
+    """A sample of the answer, and how far memory grew."""
+    _ready.append(prepare(*args))
+    with PeakMemory() as peak:
+        sample = np.array(_ready[0]()[-4:])
+        if seconds(_ready[0]) < 1:  # the allocator may hold more on a later call
+            _ready[0]()
+    return sample, peak.growth
+
+
+def _run():
+    """Two calls in a row, of which the second counts.
+
+    A virtual machine soon hands free memory back to its host, and the call that fetches it again pays
+    for the wait between turns. That is lost in a long call.
+    """
+    first = seconds(_ready[0])
+    return first if first > LONG else seconds(_ready[0])
+
+
+def contest(contenders, *args):
+    """The seconds of each contender's runs, and how far its memory grew.
+
+    A contender is a function from `args` to a job, and the first one's answer is taken as right.
+    They take turns, since a machine's speed drifts.
+    """
+    with contextlib.ExitStack() as stack:
+        pools = {name: stack.enter_context(process()) for name in contenders}
+        first = {
+            name: pool.submit(_warm_up, contenders[name], *args).result() for name, pool in pools.items()
+        }
+        for name, (sample, _) in first.items():
+            require_agreement(sample, next(iter(first.values()))[0], name)
+        runs = [{name: pool.submit(_run).result() for name, pool in pools.items()} for _ in range(RUNS)]
+    return runs, {name: growth for name, (_, growth) in first.items()}
+
+
+def save_chart(figure, name):
+    import matplotlib
+
+    with matplotlib.rc_context(
+        {"svg.fonttype": "none", "svg.hashsalt": name}
+    ):  # the same file for the same figures
+        figure.savefig(DOCS / f"{name}.svg", metadata={"Date": None, "Creator": None})
 
 
 def fastest(call, repeat=3):
@@ -72,6 +145,10 @@ def logistic_gradient(x, y):
         return jnp.mean(jnp.logaddexp(0, scores) - y * scores)
 
     return jax.grad(loss)(weights(x.shape[1]))
+
+
+def readable(result):
+    return result.to_memmap() if isinstance(result, oz.DiskArray) else result
 
 
 def require_agreement(got, want, what, tolerance=1e-2):

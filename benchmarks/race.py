@@ -1,9 +1,6 @@
 """Five jobs on a cached file, beside in-memory jax.jit, Dask and Cubed."""
 
-import contextlib
-import itertools
 import shutil
-from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -11,10 +8,8 @@ import numpy as np
 
 import outsize as oz
 from benchmarks import harness
-from benchmarks.harness import BUDGET, ELEMENTS, MIB, weights
-from outsize.engine.peak import PeakMemory
+from benchmarks.harness import BUDGET, ELEMENTS, MIB, Spread, weights
 
-CHART = Path(__file__).parents[1] / "docs" / "race.svg"
 CHUNK = 2**23  # elements; 32 MiB
 HIDDEN, GRAM = 64, 256
 
@@ -61,12 +56,7 @@ def in_memory(job, paths):
 
 def with_outsize(job, paths):
     f = oz.jit(JOBS[job][0], budget=BUDGET)
-
-    def run():
-        result = f(*map(oz.open, paths))
-        return result.to_memmap() if isinstance(result, oz.DiskArray) else result
-
-    return run
+    return lambda: harness.readable(f(*map(oz.open, paths)))
 
 
 class Mapped:
@@ -129,92 +119,60 @@ JAX, OUTSIZE = "jax.jit, in memory", "Outsize"
 TOOLS = {JAX: in_memory, OUTSIZE: with_outsize, "Dask": with_dask, "Cubed": with_cubed}
 
 
-TURNS, CALLS, PATIENCE = 2, 3, 20  # a tool makes no more calls of a job after so many seconds
-_ready = []  # in each tool's own process, its job
-
-
-def warm_up(tool, job, paths):
-    """A sample of the answer, and how far memory grew."""
-    _ready.append(TOOLS[tool](job, paths))
-    with PeakMemory() as peak:
-        sample = np.array(_ready[0]()[-4:])
-        if tool == OUTSIZE:  # the allocator may hold more on a second call
-            _ready[0]()
-    return sample, peak.growth
-
-
-def one_call():
-    return harness.seconds(_ready[0])
-
-
-def time_job(job, paths, tools):
-    """The best time of each tool, and Outsize's memory. They take turns, since a machine's speed drifts."""
-    with contextlib.ExitStack() as stack:
-        processes = {tool: stack.enter_context(harness.process()) for tool in tools}
-        first = {
-            tool: process.submit(warm_up, tool, job, paths).result() for tool, process in processes.items()
-        }
-        for tool, (sample, _) in first.items():
-            harness.require_agreement(sample, first[JAX][0], f"{tool} on {job}")
-        runs = {tool: [] for tool in tools}
-        for _ in range(TURNS):
-            # Calls in a row reuse freed memory, which a virtual machine soon hands back to its host.
-            for tool, _ in itertools.product(tools, range(CALLS)):
-                if sum(runs[tool]) < PATIENCE:
-                    runs[tool].append(processes[tool].submit(one_call).result())
-    return {tool: min(times) for tool, times in runs.items()}, first[OUTSIZE][1]
-
-
 def times(columns, tools):
-    """The seconds of each job and tool, and the most that Outsize's memory grew."""
-    seconds, growth = {}, {}
+    """For each job the seconds of each run and tool; and the most that Outsize's memory grew."""
+    runs, most = {}, 0
     with harness.folder() as where:
         paths = harness.write_table(where, ELEMENTS // columns, columns)
         for job in JOBS:
-            seconds[job], growth[job] = time_job(job, paths, tools)
-            print(job, seconds[job], flush=True)
-    return seconds, max(growth.values())
+            runs[job], growth = harness.contest({tool: TOOLS[tool] for tool in tools}, job, paths)
+            most = max(most, growth[OUTSIZE])
+            print(job, *(f"{tool}: {seconds(runs[job], tool): s}" for tool in tools), flush=True)
+    return runs, most
 
 
-def relative(seconds, tool, base):
-    return harness.geometric_mean(row[tool] / row[base] for row in seconds.values())
+def seconds(runs, tool):
+    return Spread.of(run[tool] for run in runs)
+
+
+def relative(jobs, tool, base):
+    """The geometric mean over the jobs, of each run."""
+    return Spread.of(harness.geometric_mean(job[tool] / job[base] for job in run) for run in zip(*jobs))
 
 
 def race():
-    seconds, growth = times(256, list(TOOLS))
-    draw(seconds)
-    rows = [[job, *(f"{value:.2f} s" for value in row.values())] for job, row in seconds.items()]
-    means = ["Geometric mean, relative to Outsize", *(f"{relative(seconds, t, OUTSIZE):.2f}" for t in TOOLS)]
+    runs, growth = times(256, list(TOOLS))
+    draw({job: {tool: seconds(runs[job], tool).median for tool in TOOLS} for job in JOBS})
+    rows = [[job, *(f"{seconds(runs[job], tool): s}" for tool in TOOLS)] for job in JOBS]
+    means = ["1" if tool == OUTSIZE else f"{relative(runs.values(), tool, OUTSIZE)}" for tool in TOOLS]
     return (
-        f"{harness.table(['Job', *TOOLS], *rows, means)}\n\n"
-        f"Outsize took {relative(seconds, OUTSIZE, JAX):.2f} of `jax.jit`'s time. "
+        f"{harness.table(['Job', *TOOLS], *rows, ['Geometric mean, relative to Outsize', *means])}\n\n"
+        f"Outsize took {relative(runs.values(), OUTSIZE, JAX)} of `jax.jit`'s time. "
         f"Its memory grew by at most {growth / MIB:.0f} MiB, the compiler's included."
     )
 
 
 def shapes():
     rows = []
-    for columns in (8, 16_384):
-        seconds, _ = times(columns, [JAX, OUTSIZE])
-        ratios = [*(row[OUTSIZE] / row[JAX] for row in seconds.values()), relative(seconds, OUTSIZE, JAX)]
-        rows.append([f"{columns:,}", *(f"{ratio:.2f}" for ratio in ratios)])
+    for columns in (8, 1000, 16_384):
+        jobs = list(times(columns, [JAX, OUTSIZE])[0].values())
+        each = (f"{relative([job], OUTSIZE, JAX).median:.2f}" for job in jobs)
+        rows.append([f"{columns:,}", *each, f"{relative(jobs, OUTSIZE, JAX)}"])
     return harness.table(["Columns", *JOBS, "Geometric mean"], *rows)
 
 
-def draw(seconds):
-    import matplotlib
+def draw(medians):
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(8, 2.6), layout="constrained")
     axes, colours = figure.subplots(), ["#9aa0a6", "#1a73e8", "#f4a261", "#8ab17d"]
     for i, (tool, colour) in enumerate(zip(TOOLS, colours)):
-        heights = [row[tool] for row in seconds.values()]
-        bars = axes.bar(np.arange(len(seconds)) + (i - 1.5) * 0.21, heights, 0.2, label=tool, color=colour)
+        heights = [row[tool] for row in medians.values()]
+        bars = axes.bar(np.arange(len(medians)) + (i - 1.5) * 0.21, heights, 0.2, label=tool, color=colour)
         axes.bar_label(bars, fmt="%.2g", fontsize=8)
-    axes.set_xticks(range(len(seconds)), seconds)
+    axes.set_xticks(range(len(medians)), medians)
     axes.set(yscale="log", ylabel="Seconds for 1.9 GiB (log scale)")
     axes.yaxis.set_major_formatter("{x:g}")
     axes.spines[["top", "right"]].set_visible(False)
     figure.legend(loc="outside upper center", ncols=4, frameon=False)
-    with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "race"}):
-        figure.savefig(CHART, metadata={"Date": None, "Creator": None})
+    harness.save_chart(figure, "race")

@@ -86,12 +86,12 @@ def test_scattered_rows_alone_are_read(tmp_path, transfers):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux tells which pages are cached")
-@pytest.mark.parametrize(("count", "width"), [(1500, 256), (5000, 251), (9000, 300)])
+@pytest.mark.parametrize(("count", "width"), [(1500, 256), (5000, 251), (9000, 300), (40_000, 30)])
 @pytest.mark.parametrize("faults_are_many", [False, True])
-def test_many_long_rows_are_mapped_unless_that_costs_more(
+def test_many_rows_are_mapped_unless_that_costs_more(
     tmp_path, monkeypatch, transfers, count, width, faults_are_many
 ):
-    want = np.arange(12_000 * width, dtype="i4").reshape(-1, width)
+    want = np.arange(max(12_000, 2 * count) * width, dtype="i4").reshape(-1, width)
     np.save(tmp_path / "x.npy", want)
     rows = np.append(np.random.default_rng(0).integers(0, len(want), count), [0, len(want) - 1])
     monkeypatch.setattr(pages, "faults", itertools.count(0, count * faults_are_many).__next__)

@@ -25,7 +25,7 @@ from outsize.storage.files import read_into, write_from
 
 LONG_RUN = 32 * 1024
 _SHORT_ROW = 64  # bytes that are never worth a system call of their own
-_MOST_MAPPED = 6  # bytes of pages for each byte of the rows in them
+_MOST_MAPPED = 6  # bytes of small pages for each byte of the rows in them
 _FEWEST_MAPPED = 32  # rows that pay for a map
 _WINDOWS_IN_A_MAP = 8
 _READS_IN_A_FAULT = 3  # reading so many rows takes as long as mapping the small pages around one
@@ -195,7 +195,8 @@ def map_rows(
     """
     outer, span = row.segments()
     is_plain = not outer and span == pitch and out.dtype == row.dtype and out.flags.c_contiguous
-    if not is_plain or span + mmap.PAGESIZE > _MOST_MAPPED * span or system.WriterBar.is_scarce():
+    is_worth_it = _holds_huge_pages(out) or span + mmap.PAGESIZE <= _MOST_MAPPED * span
+    if not is_plain or not is_worth_it or system.WriterBar.is_scarce():
         return 0
     starts, bar, done = row.offset + rows.astype(np.int64) * span, system.WriterBar(descriptor), 0
     try:
@@ -211,13 +212,17 @@ def map_rows(
     return done
 
 
+def _holds_huge_pages(out: np.ndarray) -> bool:
+    return out.nbytes >= 2 * pages.HUGE_PAGE
+
+
 def _copy_windows(descriptor: int, starts: np.ndarray, out: np.ndarray, places: np.ndarray) -> Iterator[int]:
     """Copy the rows at these offsets, and yield how many are done after each window of the file.
 
     A window takes as much memory as the result. One fault loads a huge page if the map holds all of it, so
     only windows of whole ones may share a map.
     """
-    unit, windows = (pages.HUGE_PAGE, _WINDOWS_IN_A_MAP) if out.nbytes >= 2 * pages.HUGE_PAGE else (1, 1)
+    unit, windows = (pages.HUGE_PAGE, _WINDOWS_IN_A_MAP) if _holds_huge_pages(out) else (1, 1)
     window, span, done = out.nbytes // unit * unit, out[:1].nbytes, 0
     while done < len(starts):
         offset = int(starts[done])
