@@ -103,9 +103,8 @@ def contest(contenders, *args):
 def save_chart(figure, name):
     import matplotlib
 
-    with matplotlib.rc_context(
-        {"svg.fonttype": "none", "svg.hashsalt": name}
-    ):  # the same file for the same figures
+    # With a fixed salt and no date, the same figures give the same file.
+    with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": name}):
         figure.savefig(DOCS / f"{name}.svg", metadata={"Date": None, "Creator": None})
 
 

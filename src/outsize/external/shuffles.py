@@ -140,10 +140,8 @@ class TakeRows(_ByCoordinates):
 
     def _fetch(self, batch: int, task: int, sources: Sequence[Source], sinks: Sequence[Sink]) -> None:
         numbers, row = self.numbers(sources[1:], task * batch, batch), sinks[0].shape[1:]
-        block, order = (
-            sinks[0].buffer((task * batch, *[0] * len(row)), (len(numbers), *row)),
-            numbers.argsort(),
-        )
+        block = sinks[0].buffer((task * batch, *[0] * len(row)), (len(numbers), *row))
+        order = numbers.argsort()
         sources[0].gather(numbers[order], order, block)
         write_rows(sinks[0], (), task * batch, block)
 

@@ -145,9 +145,8 @@ class RawSource(Source):
             """Copy some of the rows, and return the positions of those that are left to be read."""
             row = Extent(at.offset, at.shape[1:], at.strides[1:], at.dtype)
             with self.file.opened() as descriptor:
-                return part[
-                    transfer.map_rows(descriptor, row, at.strides[0], rows[part], out, places[part]) :
-                ]
+                done = transfer.map_rows(descriptor, row, at.strides[0], rows[part], out, places[part])
+            return part[done:]
 
         if out.nbytes < _WORTH_A_THREAD:
             left = mapped(np.arange(len(rows)))
