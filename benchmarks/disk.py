@@ -11,7 +11,7 @@ import numpy as np
 import outsize as oz
 from benchmarks import harness
 from benchmarks.harness import BUDGET, ELEMENTS, MIB, logistic_gradient
-from outsize.engine.peak import PeakMemory
+from outsize.system.peak import PeakMemory
 
 COLUMNS, ROUNDS, LIMIT = 256, 5, 768 * MIB
 

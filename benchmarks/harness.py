@@ -16,7 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import outsize as oz
-from outsize.engine.peak import PeakMemory
+from outsize.system.peak import PeakMemory
 
 MIB = 2**20
 BUDGET = 256 * MIB

@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import outsize as oz
-from outsize.engine.peak import PeakMemory
+from outsize.system.peak import PeakMemory
 
 MODEL, LAYERS, HEADS = "openai-community/gpt2", 12, 12
 MIB = 2**20

@@ -1,5 +1,6 @@
 import os
 import signal
+import sys
 from pathlib import Path
 
 import jax
@@ -52,6 +53,9 @@ def pytest_collection_modifyitems(items):
 
 
 def pytest_runtest_setup(item):
+    for name, applies in {"linux_only": sys.platform == "linux", "posix_only": os.name == "posix"}.items():
+        if (mark := item.get_closest_marker(name)) and not applies:
+            pytest.skip(*mark.args)
     for platform in ("cpu", "gpu"):
         if (mark := item.get_closest_marker(f"{platform}_only")) and jax.default_backend() != platform:
             pytest.skip(*mark.args)

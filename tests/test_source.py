@@ -3,6 +3,7 @@
 import ast
 import doctest
 import importlib
+import re
 from collections import defaultdict
 from pathlib import Path
 
@@ -28,6 +29,15 @@ def test_no_two_types_share_a_name():
                         files[name].append(path.relative_to(SOURCE).as_posix())
     assert len(files) > 100
     assert {name: paths for name, paths in files.items() if len(paths) > 1} == {}
+
+
+def test_only_one_package_knows_which_system_it_runs_on():
+    marks = (
+        r"sys\.platform|os\.name\b|\b(LINUX|MACOS|WINDOWS)\b|import (fcntl|resource|msvcrt)\b|ctypes\.\w*DLL"
+    )
+    marks += r"|os\.(open\(.*O_RD|pread|pwrite|getuid|register_at_fork)"
+    knowing = {path.parent for path in SOURCE.rglob("*.py") if re.search(marks, path.read_text("utf-8"))}
+    assert knowing == {SOURCE / "system"}
 
 
 @pytest.mark.parametrize("package", PACKAGES)

@@ -1,6 +1,8 @@
 """The errors that Outsize raises, and the sizes and tables that it prints."""
 
-from collections.abc import Container, Sequence
+import html
+from collections.abc import Container, Iterator, Sequence
+from typing import NamedTuple
 
 
 class OutsizeError(Exception):
@@ -53,3 +55,29 @@ def format_table(rows: Sequence[Sequence[str]], right: Container[int] = ()) -> s
         for row in rows
     )
     return "\n".join("  ".join(row).rstrip() for row in padded)
+
+
+class Listing(NamedTuple):
+    """A table with a header, between lines of text. Columns whose number is in ``right`` are flush right."""
+
+    above: Sequence[str]
+    rows: Sequence[Sequence[str]]
+    right: Container[int]
+    below: Sequence[str] = ()
+
+    def as_text(self) -> str:
+        return "\n".join([*self.above, format_table(self.rows, self.right), *self.below])
+
+    def as_html(self) -> str:
+        def cells(tag: str, row: Sequence[str]) -> Iterator[str]:
+            for i, cell in enumerate(row):
+                side = "right" if i in self.right else "left"
+                yield f'<{tag} style="text-align: {side}">{html.escape(cell)}</{tag}>'
+
+        rows = "".join(
+            f"<tr>{''.join(cells('td' if i else 'th', row))}</tr>" for i, row in enumerate(self.rows)
+        )
+        above, below = (
+            "".join(f"<p>{html.escape(line)}</p>" for line in part) for part in (self.above, self.below)
+        )
+        return f"{above}<table>{rows}</table>{below}"

@@ -13,6 +13,7 @@ class Rates(NamedTuple):
     read: float = 5e-10  # a byte of a plain file
     write: float = 1e-9
     decode: float = 6e-9  # a byte of a chunked file, in either direction
+    fetch: float = 1e-8  # a byte of a remote array, besides
     copy: float = 1e-10  # a byte in memory
     repack: float = 4.3e-10  # a byte of a reused panel, which a product rearranges for each tile
     operation: float = 1e-10  # an addition; rules count their work in these

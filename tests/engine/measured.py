@@ -15,8 +15,8 @@ import numpy as np
 from jax import lax
 
 import outsize as oz
-from outsize.engine.peak import PeakMemory
-from outsize.runtime.system import Trimmer
+from outsize.system.peak import PeakMemory
+from outsize.system.resources import Trimmer
 from outsize.tiling.rules import Tiling
 
 BUDGET = 48 * 2**20

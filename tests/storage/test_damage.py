@@ -16,7 +16,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from outsize.errors import StorageError
-from outsize.storage import open_source, pages, system
+from outsize.storage import open_source, raw
+from outsize.system import pages
 from tests.storage.helpers import assert_same, load, sample, save
 
 X = sample((300, 40))
@@ -77,7 +78,7 @@ def test_a_file_that_shrinks_while_it_is_mapped_without_a_lease_is_not_a_bus_err
     np.save(tmp_path / "x.npy", X)
     source, load_pages = open_source(tmp_path / "x.npy"), pages.load_pages
     monkeypatch.setattr(
-        system, "WriterBar", Mock(**{"is_scarce.return_value": False, "return_value.is_too_late": False})
+        raw, "WriterBar", Mock(**{"is_scarce.return_value": False, "return_value.is_too_late": False})
     )
     monkeypatch.setattr(
         pages, "load_pages", lambda *bounds: (os.truncate(source.path, 0), load_pages(*bounds))

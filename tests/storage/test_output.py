@@ -20,7 +20,7 @@ import tensorstore
 import zarr
 
 from outsize.errors import StorageError
-from outsize.storage import Output, open_source, read_metadata, system, write_atomically
+from outsize.storage import Output, open_source, read_metadata, replacing, write_atomically
 from outsize.storage.boxes import tiles
 from tests.storage.helpers import assert_same, load, python, random_box, run_python, sample, save
 
@@ -171,7 +171,7 @@ def test_refusals_leave_nothing(tmp_path, name, tree, options, message):
 @pytest.mark.parametrize("one_step", [True, False], ids=["renameat2", "portable"])
 def test_replacing_an_input(tmp_path, monkeypatch, suffix, one_step):
     if not one_step:
-        monkeypatch.setattr(system, "rename", lambda *args, swap: False)
+        monkeypatch.setattr(replacing, "rename", lambda *args, swap: False)
     path = tmp_path / f"x{suffix}"
     [old] = save(path, X)
     with pytest.raises(StorageError, match="overwrite=True"):

@@ -8,7 +8,7 @@ import psutil
 import pytest
 
 from outsize.storage import open_source
-from outsize.storage.pages import read_ahead
+from outsize.system.pages import read_ahead
 
 pytestmark = pytest.mark.skipif(not psutil.LINUX, reason="reads ahead on Linux alone")
 X = np.arange(2**23, dtype=np.float32).reshape(32, -1)  # a row is 1 MiB

@@ -2,7 +2,6 @@
 
 import contextlib
 import errno
-import fcntl
 import itertools
 import os
 import pickle
@@ -18,7 +17,8 @@ import zarr
 
 import outsize as oz
 from outsize.errors import StorageError
-from outsize.storage import Output, Scratch, owners, publish_together, system, write_atomically
+from outsize.storage import Output, Scratch, owners, publish_together, replacing, write_atomically
+from outsize.system import files
 from tests.storage.helpers import assert_same, load, python, sample, save
 
 X = sample((4, 3)) + 1
@@ -40,7 +40,7 @@ def file_system(request, monkeypatch):
         raise OSError(errno.EPERM, os.strerror(errno.EPERM))
 
     if request.param != "swap":
-        monkeypatch.setattr(system, "rename", lambda *arguments, swap: False)
+        monkeypatch.setattr(replacing, "rename", lambda *arguments, swap: False)
     if request.param == "neither":
         monkeypatch.setattr(os, "link", refuse)
     monkeypatch.setattr(os, "fsync", lambda descriptor: None)  # for speed
@@ -107,7 +107,7 @@ def failing_at(step, error):
     def count(frame, event, function):
         nonlocal step
         name = function.__name__ if event.startswith("c_") else frame.f_code.co_name
-        if name in steps and (event.startswith("c_") or frame.f_code.co_filename == system.__file__):
+        if name in steps and (event.startswith("c_") or frame.f_code.co_filename == files.__file__):
             step -= 1
             if step < 0:
                 raise error
@@ -154,7 +154,7 @@ def test_an_interrupt_at_any_step_leaves_all_old_or_all_new(tmp_path, file_syste
 
 
 def test_an_interrupt_at_any_line_of_publishing_leaves_one_store(tmp_path, monkeypatch):
-    monkeypatch.setattr(system, "rename", lambda *arguments, swap: False)
+    monkeypatch.setattr(replacing, "rename", lambda *arguments, swap: False)
     monkeypatch.setattr(os, "fsync", lambda descriptor: None)
     save(path := tmp_path / "a.zarr", X)
 
@@ -210,14 +210,14 @@ def test_if_the_last_output_fails_the_others_are_restored(tmp_path, file_system,
 
 
 def test_a_call_publishes_all_its_paths_or_none(tmp_path, monkeypatch):
-    rename = system.rename
+    rename = replacing.rename
 
     def refuse_second(source, target, swap):
         if target.name == "b.npy":
             raise OSError(errno.EIO, os.strerror(errno.EIO))
         return rename(source, target, swap=swap)
 
-    monkeypatch.setattr(system, "rename", refuse_second)
+    monkeypatch.setattr(replacing, "rename", refuse_second)
     with pytest.raises(StorageError, match=r"b\.npy"):
         oz.jit(lambda x: (x + 1, x + 2), out_spaces=(tmp_path / "a.npy", tmp_path / "b.npy"))(X)
     assert not os.listdir(tmp_path)
@@ -244,7 +244,7 @@ def sweep_both(folder):
 @pytest.mark.sampled(1)
 @pytest.mark.parametrize("host", ["here", "elsewhere"])
 def test_where_locks_look_free_only_the_dead_of_this_host_are_swept(tmp_path, monkeypatch, host):
-    monkeypatch.setattr(fcntl, "flock", lambda *arguments: None)
+    monkeypatch.setattr("fcntl.flock", lambda *arguments: None)
     with python(WRITER, tmp_path, host) as process:
         process.stdout.readline()
         assert sweep_both(tmp_path) == 2
@@ -255,7 +255,7 @@ def test_where_locks_look_free_only_the_dead_of_this_host_are_swept(tmp_path, mo
 
 
 def test_a_process_spares_its_own_folders_and_those_of_unknown_hosts(tmp_path, monkeypatch):
-    monkeypatch.setattr(fcntl, "flock", lambda *arguments: None)
+    monkeypatch.setattr("fcntl.flock", lambda *arguments: None)
     (tmp_path / f"outsize-scratch-{'0' * 16}").mkdir()  # as version 0.1.0 names them
     array = Scratch(tmp_path).create((1,), "f4")
     with Output(tmp_path / "x.npy", X):

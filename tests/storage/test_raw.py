@@ -10,8 +10,9 @@ import numpy as np
 import pytest
 
 from outsize.errors import StorageError
-from outsize.storage import MemorySink, MemorySource, Scratch, aligned_empty, narrow, open_source, pages
+from outsize.storage import MemorySink, MemorySource, Scratch, aligned_empty, narrow, open_source
 from outsize.storage.boxes import tiles
+from outsize.system import pages
 from tests.storage.helpers import assert_gathers, assert_reads_as, assert_same, load, random_box, sample
 
 SHAPES = [(), (0,), (3, 0, 2), (300_000,), (40_000, 7), (9, 50_000), (70, 6000), (5, 90, 700), (3, 1, 4, 5)]

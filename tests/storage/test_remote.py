@@ -2,10 +2,16 @@
 
 import functools
 import http.server
+import io
+import os
+import pickle
+import socket
 import threading
 import uuid
 
 import boto3
+import jax.numpy as jnp
+import ml_dtypes
 import numpy as np
 import pytest
 import zarr
@@ -13,9 +19,10 @@ from moto.server import create_backend_app
 from numcodecs import Delta
 from werkzeug.serving import make_server
 
+import outsize as oz
 from outsize.errors import StorageError
 from outsize.storage import Output, open_source
-from outsize.storage.formats.zarr import stores
+from outsize.storage.formats.zarr import remote
 from tests.storage.helpers import assert_reads_as, assert_same, load, sample, save
 
 WANT = sample((40, 6))
@@ -26,9 +33,11 @@ class UnreliableS3:
 
     def __init__(self):
         self.app = create_backend_app("s3")
-        self.faults, self.over = [], threading.Event()
+        self.faults, self.signed, self.over = [], [], threading.Event()
 
     def __call__(self, environ, respond):
+        if "HTTP_AUTHORIZATION" in environ:
+            self.signed.append(environ["PATH_INFO"])
         if self.faults and "/c/" in environ["PATH_INFO"]:
             fault = self.faults.pop()
             if fault == "silence":
@@ -68,7 +77,7 @@ def prefix(s3):
     return f"{uuid.uuid4().hex}.zarr"
 
 
-def keys(s3, prefix):
+def keys_of(s3, prefix):
     return [
         item["Key"] for item in s3.client.list_objects_v2(Bucket="bucket", Prefix=prefix).get("Contents", [])
     ]
@@ -96,7 +105,7 @@ def test_reading_a_group_from_s3(s3, prefix, tmp_path, zarr_format):
 def test_what_is_saved_to_s3_opens_in_zarr_python(s3, prefix, tmp_path):
     save(f"s3://bucket/{prefix}", {"w": [WANT]}, chunks=(16, 6))
     assert_same(load(open_source(f"s3://bucket/{prefix}")["w"][0]), WANT)
-    for key in keys(s3, prefix):
+    for key in keys_of(s3, prefix):
         (tmp_path / key).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / key).write_bytes(s3.client.get_object(Bucket="bucket", Key=key)["Body"].read())
     assert_same(zarr.open_group(tmp_path / prefix)["w/0"][...], WANT)
@@ -107,7 +116,7 @@ def test_what_is_saved_to_s3_opens_in_zarr_python(s3, prefix, tmp_path):
 
 def test_a_question_mark_in_an_s3_path_starts_no_query(s3, prefix):
     [source] = save(f"s3://bucket/why?/{prefix}", {"w": WANT})
-    assert keys(s3, "why") == [f"why?/{prefix}/{key}" for key in ("w/c/0/0", "w/zarr.json", "zarr.json")]
+    assert keys_of(s3, "why") == [f"why?/{prefix}/{key}" for key in ("w/c/0/0", "w/zarr.json", "zarr.json")]
     assert_same(load(source), WANT)
 
 
@@ -120,13 +129,13 @@ def test_an_unfinished_save_cannot_be_opened_and_is_removed(s3, prefix):
             open_source(url)
         with pytest.raises(StorageError, match="holds objects"):
             Output(url, WANT)
-    assert keys(s3, prefix) == [f"{prefix}.other"]
+    assert keys_of(s3, prefix) == [f"{prefix}.other"]
 
 
 @pytest.mark.sampled(1)
 @pytest.mark.parametrize("faults", [["503 Slow Down", "500 Internal Server Error"], ["silence"]], ids=str)
 def test_failed_and_slow_replies_are_retried(s3, prefix, monkeypatch, faults):
-    monkeypatch.setattr(stores, "PATIENCE", 0.7)
+    monkeypatch.setattr(remote, "PATIENCE", 0.7)
     s3.faults[:] = faults
     [source] = save(f"s3://bucket/{prefix}", WANT)
     assert not s3.faults
@@ -152,6 +161,64 @@ def test_a_store_that_changes_on_s3(s3, prefix):
     s3.client.delete_object(Bucket="bucket", Key=f"{prefix}/zarr.json")
     with pytest.raises(StorageError, match="deleted"):
         source.check()
+
+
+SECRET = "wJalrXUtnFEMI"
+
+
+@pytest.fixture
+def endpoint(s3, monkeypatch):
+    """The service's address, which the environment no longer gives: what it names refuses all connections."""
+    address = os.environ["AWS_ENDPOINT_URL"]
+    with socket.socket() as unused:
+        unused.bind(("127.0.0.1", 0))
+        monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{unused.getsockname()[1]}")
+        yield address
+
+
+@pytest.mark.parametrize("keys", [{}, {"key": "someone", "secret": SECRET}], ids=["environment", "given"])
+def test_options_stay_with_an_array_and_are_never_shown(s3, prefix, endpoint, keys):
+    url, options = f"s3://bucket/{prefix}", {"client_kwargs": {"endpoint_url": endpoint}, **keys}
+    tree = {"w": WANT, "half": WANT.astype(ml_dtypes.bfloat16)}
+    oz.save(url, tree, chunks=(16, 6), storage_options=options)
+    opened = oz.open(url, storage_options=options)
+    options["client_kwargs"].clear()
+    for name, x in pickle.loads(pickle.dumps(opened)).items():
+        assert_same(np.asarray(x), tree[name])
+    source = opened["w"]._stored()
+    shown = [opened, source.store, vars(source), source.identity(), oz.jit(jnp.sum).explain(opened["w"])]
+    stored = [s3.client.get_object(Bucket="bucket", Key=key)["Body"].read() for key in keys_of(s3, prefix)]
+    assert SECRET not in repr(shown) + repr(stored)
+
+
+def test_anonymous_requests_are_not_signed(s3, prefix, endpoint):
+    buffer = io.BytesIO()
+    np.save(buffer, WANT)
+    s3.client.put_object(Bucket="bucket", Key=f"{prefix}.npy", Body=buffer.getvalue(), ACL="public-read")
+    oz.save(f"s3://bucket/{prefix}", WANT, storage_options={"endpoint_url": endpoint})
+    for key in keys_of(s3, prefix):
+        s3.client.put_object_acl(Bucket="bucket", Key=key, ACL="public-read")
+    assert s3.signed
+    s3.signed.clear()
+    for name in (prefix, f"{prefix}.npy"):
+        x = oz.open(f"s3://bucket/{name}", storage_options={"anon": True, "endpoint_url": endpoint})
+        assert_same(np.asarray(x), WANT)
+    assert not s3.signed
+
+
+def test_a_glob_joins_what_it_matches_in_natural_order(s3, prefix):
+    for number in (10, 2, 1):
+        oz.save(f"s3://bucket/{prefix}-parts/part{number}.zarr", WANT + number)
+    joined = oz.open(f"s3://bucket/{prefix}-parts/part*.zarr")
+    assert_same(np.asarray(joined), np.concatenate([WANT + 1, WANT + 2, WANT + 10]))
+    with pytest.raises(StorageError, match="Nothing matches"):
+        oz.open(f"s3://bucket/{prefix}-parts/*.npy")
+
+
+def test_an_array_that_was_added_to_a_saved_group_is_found(s3, prefix):
+    oz.save(f"s3://bucket/{prefix}", {"x": WANT})
+    oz.save(f"s3://bucket/{prefix}/y.zarr", WANT)
+    assert set(oz.open(f"s3://bucket/{prefix}")) == {"x", "y.zarr"}
 
 
 @pytest.mark.filterwarnings("ignore:Consolidated metadata")

@@ -3,7 +3,6 @@
 import tempfile
 import time
 from pathlib import Path
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,10 +10,11 @@ import jax.numpy as jnp
 from outsize.api import files
 from outsize.api.jit import jit
 from outsize.engine import settings
-from outsize.engine.peak import PeakMemory
 from outsize.errors import format_bytes
+from outsize.system.peak import PeakMemory
 
 _FEATURES = 256
+_RATE, _MOMENTUM = 10.0, 0.8
 
 
 def _make_data(rows: int) -> tuple[jax.Array, jax.Array]:
@@ -29,19 +29,16 @@ def _loss(w: jax.Array, x: jax.Array, y: jax.Array) -> jax.Array:
     return jnp.mean(jnp.logaddexp(0, scores) - y * scores)
 
 
+def _train(w: jax.Array, velocity: jax.Array, x: jax.Array, y: jax.Array) -> tuple[jax.Array, ...]:
+    value, gradient = jax.value_and_grad(_loss)(w, x, y)
+    velocity = _MOMENTUM * velocity - _RATE * gradient
+    return w + velocity, velocity, value
+
+
 def run(size: int, budget: int, steps: int) -> None:
-    """Write ``size`` bytes of data, and take full-batch Adam steps on it."""
-    import optax
-
-    optimiser = optax.adam(0.1)
-
-    def train(w: jax.Array, state: Any, x: jax.Array, y: jax.Array) -> Any:
-        value, gradient = jax.value_and_grad(_loss)(w, x, y)
-        updates, state = optimiser.update(gradient, state)
-        return optax.apply_updates(w, updates), state, value
-
-    w = jnp.zeros(_FEATURES)
-    state, step, rows = optimiser.init(w), jit(train, budget=budget), max(size // (4 * _FEATURES), 1)
+    """Write ``size`` bytes of data, and take full-batch steps of gradient descent with momentum on it."""
+    w = velocity = jnp.zeros(_FEATURES)
+    step, rows = jit(_train, budget=budget), max(size // (4 * _FEATURES), 1)
     with (
         tempfile.TemporaryDirectory(dir=settings.current().scratch.directory) as folder,
         PeakMemory() as peak,
@@ -50,10 +47,10 @@ def run(size: int, budget: int, steps: int) -> None:
         print(f"Writing {rows:,} rows of {_FEATURES} features ({format_bytes(size)}) to {folder}", flush=True)
         jit(_make_data, budget=budget, out_spaces=paths, static_argnums=0)(rows)
         x, y = map(files.open, paths)
-        print(f"\nThe plan of one training step:\n{step.explain(w, state, x, y)}\n", flush=True)
+        print(f"\nThe plan of one training step:\n{step.explain(w, velocity, x, y)}\n", flush=True)
         for number in range(1, steps + 1):
             start = time.perf_counter()
-            w, state, value = step(w, state, x, y)
+            w, velocity, value = step(w, velocity, x, y)
             if number == 1 or number % 5 == 0 or number == steps:
                 print(f"step {number:3}  loss {value:.4f}  {time.perf_counter() - start:.2f} s", flush=True)
     print(

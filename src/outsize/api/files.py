@@ -1,7 +1,7 @@
 """Opening and saving arrays."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +22,7 @@ from outsize.storage import Source, is_reader, open_source
 from outsize.storage.boxes import count_bytes, is_numeric, native
 from outsize.storage.contents import SPARSE
 from outsize.storage.foreign import is_instance
-from outsize.storage.urls import is_remote
+from outsize.storage.urls import as_text, is_remote, without_query
 
 _ENOUGH_TO_COPY = 2**28
 _FOR_WRITING = 2**26
@@ -38,13 +38,14 @@ def open(
     decode: bool = True,
     missing_chunks: str = "fill",
     like: Any = None,
+    storage_options: Mapping[str, Any] | None = None,
 ) -> Any:
     """A `DiskArray` on a file, of which only the header is read. The file is never written to.
 
     A container of several arrays gives a dict of them, and a file that `save` wrote gives its pytree.
 
     Args:
-        source: A path or a Zarr URL; a list of them or a glob, to be joined; or any object with ``shape``,
+        source: A path or a URL; a list of them or a glob, to be joined; or any object with ``shape``,
             ``dtype`` and slicing, such as an array of h5py, Zarr, TensorStore, xarray, Dask or netCDF4.
         key: The array, group or field to open.
         dtype: For raw binary, the type of the elements.
@@ -54,6 +55,8 @@ def open(
         missing_chunks: ``"error"`` makes an absent Zarr chunk an error instead of the fill value.
         like: A pytree, such as an optax state or an Equinox module, whose classes the result takes. Its
             arrays may be ``jax.ShapeDtypeStruct``s. Its typed keys and Python numbers come back as such.
+        storage_options: How to reach a URL, as in xarray and pandas: ``{"anon": True}`` for a public bucket,
+            or ``{"endpoint_url": ...}`` for another service than Amazon's. They stay with the array.
 
     >>> import numpy as np, outsize as oz
     >>> np.save("ones.npy", np.ones((3, 4), np.float32))
@@ -66,11 +69,12 @@ def open(
         "offset": offset,
         "decode": decode,
         "missing_chunks": missing_chunks,
+        "storage_options": storage_options,
     }
     sources = open_source(source, key, **options)  # type: ignore[arg-type]
     opened, leaves = wrapped.with_scaled(sources, key), jax.tree.leaves(sources)
     if like is not None:
-        return templates.filled(like, opened, str(source))
+        return templates.filled(like, opened, without_query(source) if is_remote(source) else str(source))
     if isinstance(opened, dict) and leaves and SPARSE in leaves[0].metadata:
         from outsize.api.sparse_files import with_matrices
 
@@ -79,7 +83,12 @@ def open(
 
 
 def save(
-    path: str | os.PathLike[str], tree: Any, *, chunks: Sequence[int] | None = None, overwrite: bool = False
+    path: str | os.PathLike[str],
+    tree: Any,
+    *,
+    chunks: Sequence[int] | None = None,
+    overwrite: bool = False,
+    storage_options: Mapping[str, Any] | None = None,
 ) -> None:
     """Stream an array, or a pytree of them, to a file that appears whole or not at all.
 
@@ -89,14 +98,16 @@ def save(
         tree: Arrays of any kind, those of other libraries too. Each keeps its dtype, 64-bit ones too.
         chunks: The chunk shape, for Zarr and HDF5.
         overwrite: Whether an existing file may be replaced.
+        storage_options: How to reach a URL, as for `open`.
 
     >>> import numpy as np, outsize as oz
     >>> oz.save("range.npy", np.arange(3))
     >>> np.load("range.npy").tolist()
     [0, 1, 2]
     """
-    if not _keeps_labels(path, tree):
-        return write(path, tree, lambda x: x, None, chunks=chunks, overwrite=overwrite)
+    if not _keeps_labels(path := as_text(path), tree):
+        file = {"chunks": chunks, "overwrite": overwrite, "storage_options": storage_options}
+        return write(path, tree, lambda x: x, None, **file)
     from outsize.labelled import saving
 
     saving.save(path, saving.groups_of(tree), chunks=chunks, overwrite=overwrite)

@@ -26,6 +26,8 @@ from outsize.storage import MemorySource, ScratchArray, Source, is_reader, open_
 from outsize.storage.blocks import read_block
 from outsize.storage.boxes import is_numeric
 
+_MOST_SHOWN = 1000  # elements, as many as NumPy prints in full
+
 
 class ModeError(OutsizeError, TypeError):
     """Plain JAX was given a `DiskArray` while the mode is off."""
@@ -279,7 +281,18 @@ class DiskArray(Tracer):
 
     def _repr_html_(self) -> str:
         rows = "".join(f"<tr><th>{k}</th><td>{html.escape(v)}</td></tr>" for k, v in self._facts().items())
-        return f"<table><caption>DiskArray</caption>{rows}</table>"
+        return f"<table><caption>DiskArray</caption>{rows}</table>{self._preview()}"
+
+    def _preview(self) -> str:
+        """The values of a small array for a notebook, unless they have yet to be computed."""
+        source = self._current.source
+        if source is None or self.size > _MOST_SHOWN or not isinstance(self.dtype, np.dtype):
+            return ""
+        try:
+            shown = str(read_block(self._checked(), [0] * self.ndim, self.shape))
+        except OutsizeError as error:
+            shown = str(error)
+        return f"<pre>{html.escape(shown)}</pre>"
 
     def _origin_msg(self) -> str:
         """What JAX adds when a function needs the elements in order to trace."""

@@ -18,7 +18,7 @@ from outsize.engine.costly import warn_if_costly
 from outsize.engine.options import Allowance, CallOptions, allowance_for
 from outsize.engine.outputs import Destination, OutputFiles
 from outsize.engine.placement import MemorySpace, ResultRequest, Target, place_results, result_types
-from outsize.errors import BudgetError, UnsupportedError
+from outsize.errors import BudgetError, StorageError, UnsupportedError
 from outsize.external.pages import Scattered, giving_up
 from outsize.ir.graph import Graph, flatten, rebuild
 from outsize.ir.pruning import dce
@@ -37,6 +37,7 @@ from outsize.runtime.executor import Executor
 from outsize.runtime.monitors import HeapMonitor, Monitor, Progress
 from outsize.runtime.state import Checkpointer
 from outsize.storage import Layout, MemorySink, MemorySource, Sink, Source
+from outsize.storage.remote import requests
 
 Operand = Source | ArrayLike | jax.ShapeDtypeStruct  # the last stands for a file, and can only be planned for
 Result = Source | jax.Array | np.ndarray
@@ -94,14 +95,14 @@ class Executable:
         return Patching(other, operands, patched)
 
     def explain(self, operands: Sequence[Operand], request: ResultRequest, options: CallOptions) -> Plan:
-        allowance = self._allowance(request, options, options.checkpointer())
         inputs = [
             x if isinstance(x, jax.ShapeDtypeStruct) else as_stored(x, v.dtype)
             for x, v in zip(_within(operands, options.budget), self.graph.inputs, strict=True)
         ]
-        return options.backend().described(
-            _with_unpacking(self._plan(inputs, request, {}, allowance)[0], inputs)
-        )
+        with devices.following(operands):
+            allowance = self._allowance(request, options, options.checkpointer())
+            plan, _ = self._plan(inputs, request, {}, allowance, options)
+        return options.backend().described(_with_unpacking(plan, inputs))
 
     def run(
         self,
@@ -113,9 +114,10 @@ class Executable:
         """Return the results: a source for each that is in a file, and an array for each other."""
         operands = _within(operands, options.budget)
         can_start_again = options.resume is None and not any(node.has_effects for node in self.graph.nodes)
-        with contextlib.suppress(Scattered), giving_up() if can_start_again else contextlib.nullcontext():
-            return self._run(operands, request, options, watch, expects_locality=True)
-        return self._run(operands, request, options, watch, expects_locality=False)
+        with devices.following(operands) as commit:
+            with contextlib.suppress(Scattered), giving_up() if can_start_again else contextlib.nullcontext():
+                return commit(self._run(operands, request, options, watch, expects_locality=True))
+            return commit(self._run(operands, request, options, watch, expects_locality=False))
 
     def _run(
         self,
@@ -140,7 +142,7 @@ class Executable:
             own = {i: x for i, x in enumerate(request.asked) if isinstance(x, Sink)}
             sinks = {**files.open(destinations, outputs), **own}
             on_host = {i: MemorySink(outputs[i].shape, outputs[i].dtype) for i in allowance.streamed}
-            plan, targets = self._plan(inputs, request, sinks, allowance)
+            plan, targets = self._plan(inputs, request, sinks, allowance, options)
             warn_if_costly(plan)
             if not options.workers:  # each of those makes its own copy
                 for source in _sources_read(plan, inputs):
@@ -150,7 +152,9 @@ class Executable:
                 HeapMonitor(plan.budget),
                 *([watch(plan)] if watch else []),
             ]
-            stored = Executor(plan, options.scratch, backend, checkpointer, monitors)(inputs, sinks | on_host)
+            executor = Executor(plan, options.scratch, backend, checkpointer, monitors)
+            with requests.holding(plan.request_bytes):
+                stored = executor(inputs, sinks | on_host)
             given: dict[int, Result] = {**files.publish(), **{i: sink.array for i, sink in on_host.items()}}
             given |= dict.fromkeys(own, np.empty(0))
             return [
@@ -171,6 +175,7 @@ class Executable:
         request: ResultRequest,
         sinks: Mapping[int, Sink],
         allowance: Allowance,
+        options: CallOptions,
     ) -> tuple[Plan, list[Target]]:
         locations = tuple(map(_input_location, inputs))
         described = [
@@ -195,14 +200,27 @@ class Executable:
 
         problem, targets = placed(allowance.machine.budget)
 
-        def make() -> Plan:
+        def make(may_copy: bool) -> Plan:
             try:
                 with _compiling():
-                    return best_plan(self.graph, lambda budget: placed(budget)[0], allowance.machine.budget)
+                    return best_plan(
+                        self.graph,
+                        lambda budget: replace(placed(budget)[0], may_copy_remote=may_copy),
+                        allowance.machine.budget,
+                    )
             except (BudgetError, UnsupportedError) as error:
                 raise type(error)(f"{error} {allowance.caveat}".strip()) from None
 
-        return self._plans.get((problem, devices.current(), sum(map(len, REWRITES.values()))), make), targets
+        def cached(*, may_copy: bool) -> Plan:
+            key = problem, devices.current(), sum(map(len, REWRITES.values())), may_copy
+            return self._plans.get(key, lambda: make(may_copy))
+
+        # A run that is resumed must find its plan again, however much space is free by then.
+        if options.resume is None and any(location.is_remote for location in locations):
+            with contextlib.suppress(StorageError):
+                options.scratch.require((plan := cached(may_copy=True)).disk_bytes)
+                return plan, targets
+        return cached(may_copy=False), targets
 
 
 class Patching(NamedTuple):
@@ -238,7 +256,7 @@ def _with_unpacking(plan: Plan, inputs: Sequence[Stored | jax.ShapeDtypeStruct])
 
 def _laid_out(layout: Layout, medium: Medium) -> Location:
     order = None if layout.order == tuple(sorted(layout.order)) else layout.order
-    return Location(medium, order, layout.chunks, layout.workspace)
+    return Location(medium, order, layout.chunks, layout.workspace, is_remote=layout.is_remote)
 
 
 def _input_location(operand: Stored | jax.ShapeDtypeStruct) -> Location:

@@ -13,19 +13,20 @@ from outsize.errors import BudgetError, format_bytes
 from outsize.ir.graph import Value
 from outsize.machine import Machine
 from outsize.planner.locations import IN_MEMORY, share_memory
-from outsize.runtime import devices, system
+from outsize.runtime import devices
 from outsize.runtime.backend import Backend, ThreadBackend
 from outsize.runtime.monitors import shows_progress
 from outsize.runtime.state import Checkpointer
 from outsize.storage import Scratch
 from outsize.storage.files import PathLike
+from outsize.system import resources
 
 if TYPE_CHECKING:
     from distributed import Client
 
     from outsize.runtime.dask.workers import Workers
 
-_cores, _cache_bytes = functools.cache(system.cores), functools.cache(system.cache_bytes)
+_cores, _cache_bytes = functools.cache(resources.cores), functools.cache(resources.cache_bytes)
 _ACCELERATOR_THREADS = range(3, 9)  # enough to read, copy and compute at once
 
 

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from outsize import meter
-from outsize.engine.peak import PeakMemory
-from outsize.errors import format_bytes, format_table
+from outsize.errors import Listing, format_bytes
 from outsize.planner.plan import Plan, Step
 from outsize.runtime.monitors import Monitor, Profiler
+from outsize.system.peak import PeakMemory
 
 
 @dataclass(frozen=True, repr=False)
@@ -43,6 +43,12 @@ class Profile:
         ]
 
     def __repr__(self) -> str:
+        return self._listing().as_text()
+
+    def _repr_html_(self) -> str:
+        return self._listing().as_html()
+
+    def _listing(self) -> Listing:
         plan = self.plan
         summary = (
             f"{self.seconds:.3g} s: {format_bytes(self.bytes_read)} read ({format_bytes(plan.bytes_read)}), "
@@ -59,7 +65,7 @@ class Profile:
             "source",
         ]
         rows = [[number, *self._row(step)] for number, step, _ in plan.numbered()]
-        return f"{summary}\n{format_table([header, *rows], right=(2, 3, 4, 5))}"
+        return Listing([summary], [header, *rows], (2, 3, 4, 5))
 
 
 def profiled(run: Callable[[Callable[[Plan], Monitor]], Any]) -> Profile:

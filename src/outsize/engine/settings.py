@@ -12,9 +12,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from outsize.errors import BudgetError, format_bytes
-from outsize.runtime import system
 from outsize.storage import Scratch
 from outsize.storage.files import PathLike
+from outsize.system import resources
 
 Size = int | float | str
 _SIZE = re.compile(r"\s*(\d[\d_]*\.?\d*(?:e\d+)?|\.\d+)\s*(?:([kmgtp])(i?))?(b|bytes?)?\s*", re.IGNORECASE)
@@ -38,9 +38,9 @@ def parse_size(size: Size, name: str = "budget") -> int:
 def parse_budget(size: Size) -> int:
     """Return the bytes of a budget for this machine, with a warning if the machine has fewer."""
     budget = parse_size(size)
-    if budget > system.installed():
+    if budget > resources.installed():
         warnings.warn(
-            f"The budget of {format_bytes(budget)} is more than the {format_bytes(system.installed())} "
+            f"The budget of {format_bytes(budget)} is more than the {format_bytes(resources.installed())} "
             "of memory that this process can have, so the system may kill it. Lower the budget.",
             stacklevel=4,
         )
@@ -50,7 +50,7 @@ def parse_budget(size: Size) -> int:
 @functools.cache
 def _default_budget() -> int:
     # Fixed at first use, so that plans are not made anew whenever free memory changes.
-    return max(system.available() // 2 >> 20, 1) << 20
+    return max(resources.available() // 2 >> 20, 1) << 20
 
 
 @dataclass(frozen=True)

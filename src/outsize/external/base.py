@@ -88,6 +88,10 @@ class ExternalOp(Operation):
         """Return the bytes that a task cannot do without, or None if it adapts to whatever it is given."""
         return None
 
+    def divided(self) -> Self:
+        """Return the operation with the same results in more and shorter tasks, for a cluster."""
+        return self
+
     @abc.abstractmethod
     def cost(self, operands: Sequence[Value], results: Sequence[Value], memory: int) -> Traffic: ...
 

@@ -47,9 +47,10 @@ class _ByMask(ExternalOp):
         row = math.prod(result.shape[len(lanes) + 1 :]) * result.dtype.itemsize
         size = max(min(memory // (4 * row + 32), _MOST_BYTES // (row + 8)), 1)
         batches = -(-max(length, result.shape[len(lanes)]) // size)
-        totals = Value([*lanes, batches + 1], np.dtype(np.int64))
+        counts, totals = (Value([*lanes, n], np.dtype(np.int64)) for n in (batches, batches + 1))
         return [
-            Stage(functools.partial(_count, size), math.prod(lanes), operands[:1], [totals]),
+            Stage(functools.partial(_count, size), math.prod(lanes) * batches, operands[:1], [counts]),
+            Stage(_accumulate, math.prod(lanes), [counts], [totals]),
             Stage(
                 functools.partial(self._run, size), math.prod(lanes) * batches, [totals, *operands], results
             ),
@@ -68,12 +69,13 @@ class _ByMask(ExternalOp):
 
 
 def _count(size: int, task: int, sources: Sequence[Source], sinks: Sequence[Sink]) -> None:
+    lane, i = lane_at(task // sinks[0].shape[-1], sinks[0].shape[:-1]), task % sinks[0].shape[-1]
+    write_rows(sinks[0], lane, i, np.array([np.count_nonzero(read_rows(sources[0], lane, i * size, size))]))
+
+
+def _accumulate(task: int, sources: Sequence[Source], sinks: Sequence[Sink]) -> None:
     lane = lane_at(task, sources[0].shape[:-1])
-    counts = [
-        int(np.count_nonzero(read_rows(sources[0], lane, i * size, size)))
-        for i in range(sinks[0].shape[-1] - 1)
-    ]
-    write_rows(sinks[0], lane, 0, np.cumsum([0, *counts], dtype=np.int64))
+    write_rows(sinks[0], lane, 0, np.r_[0, read_rows(sources[0], lane, 0, sources[0].shape[-1]).cumsum()])
 
 
 def _pack(batch: _Batch, rows: np.ndarray, fill: np.ndarray, sink: Sink) -> None:

@@ -6,13 +6,15 @@ that they fall in, so that the table is read in order, with no seek for each row
 
 import functools
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
+from typing import Self
 
 import numpy as np
 from jax.core import ShapedArray
 
 from outsize.external.base import ExternalOp, Stage, Traffic
 from outsize.external.lanes import read_rows, write_rows
+from outsize.external.shares import MOST_PARTS, count_parts, rows_of, share_of, write_cursors
 from outsize.external.sort import stable_order
 from outsize.ir.graph import Value
 from outsize.storage import Sink, Source
@@ -70,6 +72,7 @@ class _ByCoordinates(ExternalOp):
     """The last operands name rows by their coordinates in a grid, since a flat number may overflow."""
 
     lengths: tuple[int, ...]  # of that grid
+    parts: int = field(default=1, kw_only=True)  # the most tasks that share the partitioning
 
     def numbers(self, coordinates: Sequence[Source], first: int, batch: int) -> np.ndarray:
         """Return the flat numbers of a batch of rows, which are negative if a coordinate is."""
@@ -79,23 +82,20 @@ class _ByCoordinates(ExternalOp):
             numbers, is_dropped = numbers * length + column, is_dropped | (column < 0)
         return np.where(is_dropped, -1, numbers)
 
-    def starts(self, table: Value, batch: int) -> Value:
-        """Return the array for `survey`: where each bucket starts, where the last ends, and a flag."""
-        return Value([-(-table.shape[0] // batch) + 2], _INT64)
+    def divided(self) -> Self:
+        return replace(self, parts=MOST_PARTS)
 
-    def survey(self, batch: int, task: int, coordinates: Sequence[Source], sinks: Sequence[Sink]) -> None:
-        """Count the rows in each bucket, and note whether they are too nearly in order to need any."""
-        counts, visits = np.zeros(sinks[0].shape[0] - 2, np.int64), 0
-        firsts = range(0, coordinates[0].shape[0], batch)
-        for first in firsts:
-            numbers = self.numbers(coordinates, first, batch)
-            met = np.bincount(numbers[numbers >= 0] // batch, minlength=len(counts))
-            counts, visits = counts + met, visits + int(np.count_nonzero(met))
-        write_rows(
-            sinks[0],
-            (),
-            0,
-            np.concatenate([[0], counts.cumsum(), [visits <= 2 * (len(counts) + len(firsts))]]),
+    def tables(self, table: Value, count: int, batch: int) -> tuple[Value, Value, Value]:
+        """Return the arrays that place ``count`` records in the buckets of a table.
+
+        Each task has a row of counts and a row of cursors. The third array says where each bucket starts and
+        where the last ends, and then whether the records are too nearly in order to need buckets.
+        """
+        parts, buckets = count_parts(self.parts, count, batch), -(-table.shape[0] // batch)
+        return (
+            Value([parts, buckets + 1], _INT64),
+            Value([parts, buckets], _INT64),
+            Value([buckets + 2], _INT64),
         )
 
 
@@ -124,15 +124,29 @@ class TakeRows(_ByCoordinates):
         batch, count = _batch(table, memory), taken.shape[0]
         if count <= _batch(table, memory, _FETCHED_COPIES):
             return [Stage(functools.partial(self._fetch, count), 1, operands, results)]
-        starts, requests = self.starts(table, batch), [Value([count], _INT64), Value([count], _INT64)]
+        counts, cursors, starts = self.tables(table, count, batch)
+        requests, batches = [Value([count], _INT64), Value([count], _INT64)], -(-count // batch)
+        # Where each task that answers puts the first of its rows for each batch of the result.
+        returns = Value([count_parts(self.parts, table.shape[0], batch), batches], _INT64)
         answers = [Value([count], _INT64), Value(taken.shape, taken.dtype)]
         return [
-            Stage(functools.partial(self.survey, batch), 1, coordinates, [starts]),
-            Stage(functools.partial(self._ask, batch), 1, [starts, *coordinates], requests),
-            Stage(functools.partial(self._answer, batch), 1, [starts, table, *requests], answers),
+            Stage(functools.partial(self._survey, batch), counts.shape[0], coordinates, [counts, returns]),
+            Stage(functools.partial(self._total, batches), 1, [counts], [cursors, starts]),
+            Stage(
+                functools.partial(self._ask, batch),
+                counts.shape[0],
+                [cursors, starts, *coordinates],
+                requests,
+            ),
+            Stage(
+                functools.partial(self._answer, batch),
+                returns.shape[0],
+                [returns, starts, table, *requests],
+                answers,
+            ),
             Stage(
                 functools.partial(self._collect, batch),
-                -(-count // batch),
+                batches,
                 [starts, *answers, *operands],
                 results,
             ),
@@ -145,19 +159,41 @@ class TakeRows(_ByCoordinates):
         sources[0].gather(numbers[order], order, block)
         write_rows(sinks[0], (), task * batch, block)
 
+    def _survey(self, batch: int, task: int, coordinates: Sequence[Source], sinks: Sequence[Sink]) -> None:
+        """Count the rows in each bucket, and how often a batch visits one."""
+        (parts, buckets), answerers = np.subtract(sinks[0].shape, [0, 1]), sinks[1].shape[0]
+        counts, visits = np.zeros(buckets, np.int64), 0
+        edges = [share_of(part, answerers, buckets).start for part in range(answerers)]
+        firsts = share_of(task, parts, coordinates[0].shape[0], batch)
+        returns = np.empty((answerers, len(firsts)), np.int64)
+        for i, first in enumerate(firsts):
+            met = np.bincount(self.numbers(coordinates, first, batch) // batch, minlength=buckets)
+            counts, visits = counts + met, visits + int(np.count_nonzero(met))
+            returns[:, i] = first + (met.cumsum() - met)[edges]
+        write_rows(sinks[0], (task,), 0, np.r_[counts, visits])
+        sinks[1].write((0, firsts.start // batch), returns)
+
+    def _total(self, batches: int, task: int, sources: Sequence[Source], sinks: Sequence[Sink]) -> None:
+        totals = write_cursors(sources[0], sinks[0])
+        counts, visits = totals[:-1], totals[-1]
+        write_rows(sinks[1], (), 0, np.r_[0, counts.cumsum(), visits <= 2 * (len(counts) + batches)])
+
     def _ask(self, batch: int, task: int, sources: Sequence[Source], sinks: Sequence[Sink]) -> None:
-        starts, *coordinates = sources
+        cursors, starts, *coordinates = sources
         if not _is_in_order(starts):
-            requests = _Buckets(read_rows(starts, (), 0, starts.shape[0]), batch, *sinks)
-            for first in range(0, coordinates[0].shape[0], batch):
+            requests = _Buckets(read_rows(cursors, (), task, 1)[0], batch, *sinks)
+            for first in share_of(task, cursors.shape[0], coordinates[0].shape[0], batch):
                 numbers = self.numbers(coordinates, first, batch)
                 requests.add(numbers, np.arange(first, first + len(numbers)))
 
     def _answer(self, batch: int, task: int, sources: Sequence[Source], sinks: Sequence[Sink]) -> None:
-        starts, table, *requests = sources
+        returns, starts, table, *requests = sources
         if not _is_in_order(starts):
-            answers = _Buckets(np.arange(0, sinks[0].shape[0], batch), batch, *sinks)
-            for bucket in np.flatnonzero(np.diff(read_rows(starts, (), 0, starts.shape[0] - 1))).tolist():
+            answers = _Buckets(read_rows(returns, (), task, 1)[0], batch, *sinks)
+            own = share_of(task, returns.shape[0], starts.shape[0] - 2)
+            for bucket in (
+                own.start + np.flatnonzero(np.diff(read_rows(starts, (), own.start, len(own) + 1)))
+            ).tolist():
                 block = read_rows(table, (), bucket * batch, batch, sinks[1].dtype)
                 for numbers, destinations in _bucket(bucket, batch, starts, *requests):
                     answers.add(destinations, np.take(block, numbers, 0))
@@ -196,34 +232,49 @@ class PutRows(_ByCoordinates):
     def stages(self, operands: Sequence[Value], results: Sequence[Value], memory: int) -> list[Stage]:
         table, updates, *coordinates = operands
         batch = _batch(table, memory)
-        count = -(-table.shape[0] // batch)
-        surveyed = [self.starts(table, batch), Value([count, 2], _INT64)]
+        counts, cursors, starts = self.tables(table, updates.shape[0], batch)
+        parts, count = cursors.shape
+        found, ranges = Value([parts, count, 2], _INT64), Value([count, 2], _INT64)
         buckets = [Value(updates.shape[:1], _INT64), _payloads(updates)]
         return [
-            Stage(functools.partial(self._survey, batch), 1, coordinates, surveyed),
-            Stage(functools.partial(self._partition, batch), 1, [surveyed[0], *operands[1:]], buckets),
-            Stage(functools.partial(self._apply, batch), count, [*surveyed, *buckets, *operands], results),
+            Stage(functools.partial(self._survey, batch), parts, coordinates, [counts, found]),
+            Stage(self._total, 1, [counts, found], [cursors, starts, ranges]),
+            Stage(
+                functools.partial(self._partition, batch), parts, [cursors, starts, *operands[1:]], buckets
+            ),
+            Stage(
+                functools.partial(self._apply, batch), count, [starts, ranges, *buckets, *operands], results
+            ),
         ]
 
     def _survey(self, batch: int, task: int, coordinates: Sequence[Source], sinks: Sequence[Sink]) -> None:
-        """Count the updates of each bucket, and find the range that holds them."""
-        total, count = coordinates[0].shape[0], sinks[1].shape[0]
+        """Count the updates of each bucket and of all, and find the range that holds those of a bucket."""
+        total, (parts, count, _), seen = coordinates[0].shape[0], sinks[1].shape, 0
         counts, firsts, ends = np.zeros(count, np.int64), np.full(count, total), np.zeros(count, np.int64)
-        for first in range(0, total, batch):
+        for first in share_of(task, parts, total, batch):
             numbers = self.numbers(coordinates, first, batch)
             kept = np.flatnonzero(numbers >= 0)
-            buckets = numbers[kept] // batch
+            buckets, seen = numbers[kept] // batch, seen + len(numbers)
             counts += np.bincount(buckets, minlength=count)
             np.minimum.at(firsts, buckets, first + kept)
             np.maximum.at(ends, buckets, first + kept + 1)
-        is_in_order = np.maximum(ends - firsts, 0).sum() <= 2.5 * total
-        write_rows(sinks[0], (), 0, np.concatenate([[0], counts.cumsum(), [is_in_order]]))
-        write_rows(sinks[1], (), 0, np.stack([firsts, ends], 1))
+        write_rows(sinks[0], (task,), 0, np.r_[counts, seen])
+        write_rows(sinks[1], (task,), 0, np.stack([firsts, ends], 1))
+
+    def _total(self, task: int, sources: Sequence[Source], sinks: Sequence[Sink]) -> None:
+        totals = write_cursors(sources[0], sinks[0])
+        firsts = functools.reduce(np.minimum, (found[:, 0] for found in rows_of(sources[1])))
+        ends = functools.reduce(np.maximum, (found[:, 1] for found in rows_of(sources[1])))
+        is_in_order = np.maximum(ends - firsts, 0).sum() <= 2.5 * totals[-1]
+        write_rows(sinks[1], (), 0, np.r_[0, totals[:-1].cumsum(), is_in_order])
+        write_rows(sinks[2], (), 0, np.stack([firsts, ends], 1))
 
     def _partition(self, batch: int, task: int, sources: Sequence[Source], sinks: Sequence[Sink]) -> None:
-        starts, updates, *coordinates = sources
-        buckets = _Buckets(read_rows(starts, (), 0, starts.shape[0]), batch, *sinks)
-        for first in () if _is_in_order(starts) else range(0, updates.shape[0], batch):
+        cursors, starts, updates, *coordinates = sources
+        buckets = _Buckets(read_rows(cursors, (), task, 1)[0], batch, *sinks)
+        for first in (
+            () if _is_in_order(starts) else share_of(task, cursors.shape[0], updates.shape[0], batch)
+        ):
             numbers = self.numbers(coordinates, first, batch)
             kept = np.flatnonzero(numbers >= 0)
             is_long = sinks[1].shape != updates.shape

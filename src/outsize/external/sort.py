@@ -4,7 +4,8 @@ import functools
 import heapq
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Self
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +15,7 @@ from jax.core import ShapedArray
 
 from outsize.external.base import ExternalOp, Stage, Traffic
 from outsize.external.lanes import Lane, lane_at, read_rows, viewed, write_rows
+from outsize.external.shares import MOST_PARTS
 from outsize.ir.editing import Edit, users_of
 from outsize.ir.graph import DType, Graph, Node, Replacement, Value
 from outsize.rewrites.index_values import unshaped
@@ -25,6 +27,8 @@ Columns = list[np.ndarray]  # the same records of each operand
 ReadRecords = Callable[[int, int], Columns]  # from the first record and a count
 _LEAST_WAYS = 32
 _LEAST_BLOCK = 2048  # records that a wider merge reads at once; with fewer, another level is faster
+_SAMPLES = 64  # for each piece of a merge, so that the pieces' lengths vary by about an eighth
+_GOLDEN = (5**0.5 - 1) / 2  # its multiples are spread evenly, and in step with no run
 
 
 def is_long_sort(node: Node, context: RewriteContext) -> bool:
@@ -108,6 +112,10 @@ class SortRows(ExternalOp):
     positions: DType | None = None
     kept: tuple[int, ...] | None = None  # the columns that are results, if not all
     limit: int | None = None  # the length of the results, if they are only the first records
+    parts: int = 1  # the tasks that share a level of merges, if it has fewer merges than that
+
+    def divided(self) -> Self:
+        return replace(self, parts=MOST_PARTS)
 
     def _dtypes(self, operands: Sequence[Value | ShapedArray]) -> list[DType]:
         return [x.dtype for x in operands] + ([] if self.positions is None else [self.positions])
@@ -153,8 +161,16 @@ class SortRows(ExternalOp):
             reads = operands
             for level, width in enumerate(widths):
                 writes = results if width >= length else [Value([length], dtype) for dtype in dtypes]
-                task = functools.partial(self._sort_range, dtypes, row, widths[: level + 1])
-                stages.append(Stage(task, -(-length // width), reads, writes))
+                count = -(-length // width)
+                pieces = min(
+                    self.parts // count, min(width, length) // (2 * widths[0]), widths[0] // _SAMPLES
+                )
+                task = functools.partial(self._sort_range, dtypes, row, widths[: level + 1], max(pieces, 1))
+                if pieces > 1:
+                    reads = [*reads, splitters := Value([count, pieces - 1], np.dtype(np.int64))]
+                    choose = functools.partial(self._choose_splitters, width)
+                    stages.append(Stage(choose, count, reads[: self.keys], [splitters]))
+                stages.append(Stage(task, count * max(pieces, 1), reads, writes))
                 reads = writes
         return stages
 
@@ -162,18 +178,19 @@ class SortRows(ExternalOp):
         self, dtypes: Sequence[DType], task: int, sources: Sequence[Source], sinks: Sequence[Sink]
     ) -> None:
         *batch, length = sources[0].shape
-        self._sort_range(dtypes, lane_at(task, batch), [length], 0, sources, sinks)
+        self._sort_range(dtypes, lane_at(task, batch), [length], 1, 0, sources, sinks)
 
     def _sort_range(
         self,
         dtypes: Sequence[DType],
         row: Lane,
         widths: Sequence[int],
+        pieces: int,
         task: int,
         sources: Sequence[Source],
         sinks: Sequence[Sink],
     ) -> None:
-        """Make one sorted run of the last of the ``widths``. A temporary array holds that ``row`` alone."""
+        """Make a piece of a run of the last of the ``widths``. A temporary holds that ``row`` alone."""
         length, source_row, sink_row = (
             sources[0].shape[-1],
             *(row[: len(x[0].shape) - 1] for x in (sources, sinks)),
@@ -185,9 +202,20 @@ class SortRows(ExternalOp):
                 columns.append(np.arange(first, first + count, dtype=dtypes[-1]))
             return columns
 
-        first, end = task * widths[-1], min((task + 1) * widths[-1], length)
+        (merge, piece), step = divmod(task, pieces), widths[-2:][0]
+        first, end = merge * widths[-1], min((merge + 1) * widths[-1], length)
+        starts = np.arange(first, end, step)
+        lows, highs = starts, ends = starts, np.minimum(starts + step, end)
+        if pieces > 1:
+            splitters = read_rows(sources[-1], (merge,), 0, pieces - 1).tolist()
+            lows = self._cut(sources, starts, ends, splitters[piece - 1]) if piece else starts
+            highs = self._cut(sources, starts, ends, splitters[piece]) if piece < len(splitters) else ends
+            first += int((lows - starts).sum())
+        runs = [range(low, high) for low, high in zip(lows.tolist(), highs.tolist()) if low < high]
+        if first >= sinks[0].shape[-1]:
+            return
         kept = (widths[-1] >= length and self.kept) or range(len(sinks))
-        for columns in self._in_order(read, first, end, widths):
+        for columns in self._in_order(read, runs, widths):
             for sink, i in zip(sinks, kept):
                 write_rows(sink, sink_row, first, columns[i][: sink.shape[-1] - first])
             first += len(columns[0])
@@ -195,14 +223,42 @@ class SortRows(ExternalOp):
             if first >= sinks[0].shape[-1]:
                 break
 
-    def _in_order(self, read: ReadRecords, first: int, end: int, widths: Sequence[int]) -> Iterator[Columns]:
-        if len(widths) == 1:
-            yield self.sorted(read(first, end - first))
+    def _codes_at(self, sources: Sequence[Source], places: np.ndarray) -> Columns:
+        keys = [np.empty(len(places), source.dtype) for source in sources[: self.keys]]
+        for source, key in zip(sources, keys):
+            source.take(places, [], key)
+        return self.codes(keys)
+
+    def _choose_splitters(
+        self, width: int, task: int, sources: Sequence[Source], sinks: Sequence[Sink]
+    ) -> None:
+        """Write the places of the records at which a merge is cut into pieces, going by a sample."""
+        first, pieces = task * width, sinks[0].shape[1] + 1
+        spread = np.arange(_SAMPLES * pieces) * _GOLDEN % 1
+        places = first + np.unique((spread * min(width, sources[0].shape[0] - first)).astype(np.int64))
+        ordered = places[stable_order(self._codes_at(sources, places))]
+        write_rows(sinks[0], (task,), 0, ordered[np.arange(1, pieces) * len(places) // pieces])
+
+    def _cut(
+        self, sources: Sequence[Source], starts: np.ndarray, ends: np.ndarray, splitter: int
+    ) -> np.ndarray:
+        """Search all runs at once for the first record that does not come before the one at ``splitter``."""
+        limit, lows, highs = self._codes_at(sources, np.array([splitter])), starts.copy(), ends.copy()
+        while len(wide := np.flatnonzero(lows < highs)):
+            middles = (lows[wide] + highs[wide]) // 2
+            is_before = middles < splitter  # which decides between equal keys, since the sort is stable
+            for code, bound in zip(self._codes_at(sources, middles)[::-1], limit[::-1]):
+                is_before = np.where(code == bound, is_before, code < bound)
+            lows[wide[is_before]], highs[wide[~is_before]] = middles[is_before] + 1, middles[~is_before]
+        return lows
+
+    def _in_order(self, read: ReadRecords, ranges: list[range], widths: Sequence[int]) -> Iterator[Columns]:
+        if len(widths) == 1 or not ranges:
+            yield from (self.sorted(read(run.start, len(run))) for run in ranges)
             return
         # Read from the run whose last record so far is lowest. All that comes before that record is then in
         # memory, and at most one block of each run is left over, which is half of what may be held.
-        starts = range(first, end, widths[-2])
-        runs = [_SortedRun(range(start, min(start + starts.step, end))) for start in starts]
+        runs = list(map(_SortedRun, ranges))
         block, held = max(widths[0] // (2 * len(runs)), 1), 0
         fronts: list[tuple[list[int], int]] = [([], i) for i in range(len(runs))]
         while fronts or held:

@@ -8,8 +8,8 @@ many times for one block, they are first partitioned on disk: by block, and with
 import functools
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import dataclass, replace
+from typing import NamedTuple, Self
 
 import jax.numpy as jnp
 import numpy as np
@@ -17,6 +17,7 @@ from jax.core import ShapedArray
 
 from outsize.external.base import ExternalOp, Stage, Traffic, operation_of
 from outsize.external.csr import EntryRows
+from outsize.external.shares import MOST_PARTS, count_parts, rows_of, share_of, write_cursors
 from outsize.external.sort import stable_order
 from outsize.ir.graph import DType, Value
 from outsize.storage import Sink, Source
@@ -52,6 +53,10 @@ class SparseProduct(ExternalOp):
     is_transposed: bool
     dtype: DType  # of the result
     is_sorted: bool  # by rows, as far as is known; only the forecast relies on it
+    parts: int = 1  # the most tasks that share the partitioning
+
+    def divided(self) -> Self:
+        return replace(self, parts=MOST_PARTS)
 
     def result_types(self, *operands: ShapedArray) -> list[ShapedArray]:
         return [ShapedArray((self.shape[0], *operands[0].shape[1:]), self.dtype)]
@@ -91,9 +96,14 @@ class SparseProduct(ExternalOp):
         # Where each cell of blocks by bands starts, where the last ends, and whether all are in order.
         starts, copies = Value([shares.blocks * shares.bands + 2], np.dtype(np.int64)), self._copies(values)
         tasks = -(-shares.blocks // shares.group) * -(-math.prod(dense.shape[1:2]) // shares.width)
+        parts, cells = count_parts(self.parts, values.shape[0], shares.batch), shares.blocks * shares.bands
+        counts, orders, cursors = (Value([parts, n], starts.dtype) for n in (cells + 3, 3, cells))
         return [
-            Stage(functools.partial(self._survey, shares), 1, indices, [starts]),
-            Stage(functools.partial(self._partition, shares), 1, [starts, values, *indices], copies),
+            Stage(functools.partial(self._survey, shares), parts, indices, [counts, orders]),
+            Stage(self._total, 1, [counts, orders], [cursors, starts]),
+            Stage(
+                functools.partial(self._partition, shares), parts, [cursors, starts, values, *indices], copies
+            ),
             Stage(functools.partial(self._multiply, shares), tasks, [starts, *copies, *operands], results),
         ]
 
@@ -121,24 +131,35 @@ class SparseProduct(ExternalOp):
         return cells
 
     def _survey(self, shares: _Shares, task: int, indices: Sequence[Source], sinks: Sequence[Sink]) -> None:
-        counts = np.zeros(shares.blocks * shares.bands + 1, np.int64)
-        is_sorted, last, visits, batches = True, 0, 0, list(_batches(0, indices[0].shape[0], shares.batch))
-        for batch in batches:
+        """Count each cell's entries, the visits to cells and the batches, and note the blocks' order."""
+        counts, visits = np.zeros(shares.blocks * shares.bands + 1, np.int64), 0
+        is_sorted, lowest, last = True, shares.blocks, 0
+        for batch in (batches := _own_batches(task, sinks[0].shape[0], indices[0].shape[0], shares.batch)):
             cells = self._cells(shares, *self._indices(indices, *batch, wanted=min(shares.bands, 2)))
             blocks, met = cells // shares.bands, np.bincount(cells, minlength=len(counts))
-            is_sorted = is_sorted and not (np.diff(blocks, prepend=last) < 0).any()
+            is_sorted, lowest = (
+                is_sorted and not (np.diff(blocks, prepend=last) < 0).any(),
+                min(lowest, blocks[0]),
+            )
             last, visits, counts = blocks[-1], visits + int(np.count_nonzero(met)), counts + met
-        is_in_order = is_sorted and visits <= 2 * (np.count_nonzero(counts) + len(batches))
-        sinks[0].write([0], np.r_[0, counts[:-1].cumsum(), is_in_order])
+        sinks[0].write([task, 0], np.r_[counts, visits, len(batches)][None])
+        sinks[1].write([task, 0], np.array([[is_sorted, lowest, last]], np.int64))
+
+    def _total(self, task: int, sources: Sequence[Source], sinks: Sequence[Sink]) -> None:
+        totals, orders = write_cursors(sources[0], sinks[0]), np.array(list(rows_of(sources[1])))
+        counts, (visits, batches) = totals[:-2], totals[-2:]
+        is_sorted = orders[:, 0].all() and (orders[:-1, 2] <= orders[1:, 1]).all()
+        is_in_order = is_sorted and visits <= 2 * (np.count_nonzero(counts) + batches)
+        sinks[1].write([0], np.r_[0, counts[:-1].cumsum(), is_in_order])
 
     def _partition(
         self, shares: _Shares, task: int, sources: Sequence[Source], sinks: Sequence[Sink]
     ) -> None:
-        starts, values, *indices = sources
+        table, starts, values, *indices = sources
         if _is_in_order(starts):
             return
-        cursors = read_block(starts, [0], [starts.shape[0] - 2])
-        for first, count in _batches(0, values.shape[0], shares.batch):
+        cursors = read_block(table, [task, 0], [1, table.shape[1]])[0]
+        for first, count in _own_batches(task, table.shape[0], values.shape[0], shares.batch):
             parts = [
                 read_block(values, [first], [count], sinks[0].dtype),
                 *self._indices(indices, first, count),
@@ -172,6 +193,10 @@ class SparseProduct(ExternalOp):
             with np.errstate(over="ignore"):
                 sinks[0].write([top, *rhs.corner], total.astype(self.dtype).reshape(len(total), *rhs.shape))
             del total
+
+
+def _own_batches(task: int, parts: int, length: int, batch: int) -> list[tuple[int, int]]:
+    return [(first, min(batch, length - first)) for first in share_of(task, parts, length, batch)]
 
 
 class _DenseStrip:

@@ -20,6 +20,7 @@ from outsize.storage.contents import optional
 from outsize.storage.files import PathLike
 from outsize.storage.opening import expand
 from outsize.storage.output import LibraryOutput, chunk_lengths
+from outsize.storage.remote.address import Address
 from outsize.storage.urls import is_remote
 
 # What says how another file was cut and compressed. Units, packing and fill values carry over.
@@ -48,11 +49,12 @@ def opened(source: str, key: str | None, dtype: np.dtype | None) -> dict[str, xr
         warnings.warn(f"Names and units are left out, since xarray cannot write {dtype}.", stacklevel=1)
         return None
     options: dict[str, Any] = {"chunks": {}, "chunked_array_type": "outsize", "decode_timedelta": False}
-    paths, key = expand(source), f"/{(key or '').strip('/')}"
+    paths = [part.url if isinstance(part, Address) else part for part in expand(source)]
+    key = f"/{(key or '').strip('/')}"
     try:
         with warnings.catch_warnings(action="ignore", category=RuntimeWarning):  # of a store's metadata
             if len(paths) == 1:
-                engine = "zarr" if os.path.isdir(paths[0]) or is_remote(paths[0]) else "netcdf4"
+                engine = "zarr" if is_remote(paths[0]) or os.path.isdir(paths[0]) else "netcdf4"
                 groups = xr.open_groups(paths[0], engine=engine, decode_times=False, **options)
             else:
                 alike = {"data_vars": "minimal", "coords": "minimal", "compat": "override", "join": "exact"}

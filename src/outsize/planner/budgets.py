@@ -15,6 +15,7 @@ from outsize.planner.pipeline import plan
 from outsize.planner.plan import Branch, ExternalStep, Pass, Plan, Step
 from outsize.planner.problem import Problem, TooLarge
 from outsize.planner.refusals import refusal
+from outsize.planner.remote import plan_for_requests
 
 logger = logging.getLogger("outsize")
 _SMALLEST_BUDGET = 1024
@@ -28,10 +29,14 @@ def best_plan(graph: Graph, problem_for: Callable[[int], Problem], budget: int) 
     """Return the plan for a call, or refuse it. ``problem_for`` gives that call's problem at any budget."""
     problem = problem_for(budget)
     try:
-        with meter.metering() as counts:
-            return _no_worse_than_smaller(graph, problem, _plan_within(graph, problem), counts)
+        return plan_for_requests(graph, problem, _best_within)
     except TooLarge as error:
         raise refusal(error, graph, problem, _enough(error, graph, problem_for, budget)) from None
+
+
+def _best_within(graph: Graph, problem: Problem) -> Plan:
+    with meter.metering() as counts:
+        return _no_worse_than_smaller(graph, problem, _plan_within(graph, problem), counts)
 
 
 def _plan_within(graph: Graph, problem: Problem) -> Plan:

@@ -156,8 +156,8 @@ class Transfer(NamedTuple):
         for loop, inside in self.covered:  # a short last tile, and tiles outside the array, read less
             repeats[loop] = min(extents[loop] / sizes[loop], max(inside / sizes[loop], 1))
         nbytes = math.prod(repeats[loop] for loop in self.loops) * math.prod(lengths) * self.itemsize
-        if self.location.chunks:
-            return nbytes, nbytes * rates.decode
+        if self.location.chunks or self.location.is_remote:
+            return nbytes, nbytes * (rates.decode + rates.fetch * self.location.is_remote)
         seek, rate = _CACHE_LINE, rates.copy
         if self.location.is_file:
             seek, rate = SEEK, rates.read if self.is_read else rates.write

@@ -13,6 +13,8 @@ from outsize.planner.problem import Problem, TooLarge, Underestimated
 from outsize.planner.schedule import Candidate, Schedule
 from outsize.planner.tile_search import TileSearch
 
+_WAITING_THREADS = 16
+
 
 def make_steps(schedule: Schedule, problem: Problem, planner: Planner) -> Plan:
     """Return the plan of a schedule, with provisional tiles. ``planner`` plans loops' bodies and branches."""
@@ -115,9 +117,16 @@ def _with_tiles(step: Pass, plan: Plan, problem: Problem) -> Pass:
 
 
 def _with_helpers(step: Pass, model: CostModel, threads: int, room: int) -> Pass:
-    """Where more kernels do not fit, their tiles may still, so that idle cores decode the next."""
+    """Where more kernels do not fit, their tiles may still, so that idle cores decode the next.
+
+    A thread that waits for a server needs no core at all.
+    """
     tiles = step.tiles
-    if tiles.shares_panels or model.machine.is_accelerator or not model.disk_bytes(model.reads, tiles.tile):
+    if any(transfer.location.is_remote for transfer in (*model.reads, *model.writes)):
+        threads = max(threads, min(_WAITING_THREADS, math.prod(step.counts)))
+    elif model.machine.is_accelerator or not model.disk_bytes(model.reads, tiles.tile):
+        return step
+    if tiles.shares_panels:
         return step
     each = math.ceil(model.buffers(tiles.tile) + 2 * model.states(tiles.tile) + model.staging) + 1
     helpers = max(0, min(threads - tiles.workers, (room - step.memory) // each))

@@ -21,6 +21,7 @@ class Location(NamedTuple):
     chunks: tuple[int, ...] | None = None
     workspace: int = 0  # what one read or write holds besides its box
     is_on_host: bool = False  # the caller's sink is an array in the host's memory
+    is_remote: bool = False
 
     @property
     def is_file(self) -> bool:
@@ -36,7 +37,7 @@ IN_MEMORY, ON_DISK = Location(Medium.MEMORY), Location(Medium.DISK, workspace=MI
 
 def view_location(parts: Sequence[Location]) -> Location:
     """Return the location of a view, which is that of the part that costs most to read."""
-    return max(parts, key=lambda part: (part.medium is not Medium.MEMORY, part.workspace))
+    return max(parts, key=lambda part: (part.medium is not Medium.MEMORY, part.is_remote, part.workspace))
 
 
 def share_memory(sizes: Sequence[int], room: int) -> list[Location]:

@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
-from outsize.errors import format_bytes, format_table
+from outsize.errors import Listing, format_bytes
 from outsize.external.base import ExternalOp, View
 from outsize.ir.graph import Graph, Node, Value
 from outsize.machine import Machine
@@ -116,7 +116,8 @@ class Pass(Step):
         if not self.nest.extents:
             return "whole"
         tile, extents = ("x".join(map(str, sizes)) for sizes in (self.tiles.tile, self.nest.extents))
-        return f"{math.prod(self.counts)} tiles of {tile} in {extents}" + ", sequential" * self.is_sequential
+        count = _counted(math.prod(self.counts), "tile", "tiles")
+        return f"{count} of {tile} in {extents}" + ", sequential" * self.is_sequential
 
 
 @dataclass(eq=False, kw_only=True)
@@ -233,6 +234,7 @@ class Plan:
     workers: int = 0  # of the cluster, if there is one
     threads: int = 0
     unpacked_bytes: int = 0  # of inputs that are first inflated to scratch space, once for all calls
+    request_bytes: int = 0  # the memory that is set aside for requests to remote arrays
 
     @property
     def budget(self) -> int:
@@ -279,7 +281,7 @@ class Plan:
 
     @property
     def peak_memory(self) -> int:
-        return max((step.memory + step.resident for step in self.steps), default=0)
+        return self.request_bytes + max((step.memory + step.resident for step in self.steps), default=0)
 
     @property
     def is_one_call(self) -> bool:
@@ -306,6 +308,12 @@ class Plan:
         return [method, *map(format_bytes, sizes), results, step.source]
 
     def __repr__(self) -> str:
+        return self._listing().as_text()
+
+    def _repr_html_(self) -> str:
+        return self._listing().as_html()
+
+    def _listing(self) -> Listing:
         rows = [[number, *plan._row(step)] for number, step, plan in self.numbered()]
         lines = [
             f"{_counted(len(self.passes), 'pass', 'passes')}: {format_bytes(self.bytes_read)} read, "
@@ -318,7 +326,7 @@ class Plan:
                 f"with {format_bytes(self.budget)} for each of {_counted(self.threads, 'thread', 'threads')}"
             )
         header = ["pass", "how", "read", "written", "memory", "gives", "source"]
-        return "\n".join([*lines, format_table([header, *rows], right=(2, 3, 4)), *self._notes()])
+        return Listing(lines, [header, *rows], (2, 3, 4), list(self._notes()))
 
     def _notes(self) -> Iterator[str]:
         numbers = defaultdict(list)

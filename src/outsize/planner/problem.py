@@ -21,6 +21,7 @@ class Problem:
     measure: Callable[[Pass], int] | None = None  # compiles a pass, and gives its kernel's temporary bytes
     is_inner: bool = False  # for a loop's body or a branch, whose results may be its own operands
     whole: bool = False  # asks for a plan with no loop at all
+    may_copy_remote: bool = True  # whether scratch space has room for that
 
     def fixed_locations(self, graph: Graph) -> dict[Value, Location]:
         """Return the locations that the planner does not choose: of inputs, results, and regions' results."""

@@ -6,7 +6,7 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from outsize.external.base import Stage
+from outsize.external.base import ExternalOp, Stage
 from outsize.ir.graph import Value
 from outsize.planner.locations import Medium
 from outsize.planner.plan import ExternalStep, Pass, Plan
@@ -42,6 +42,9 @@ class Backend(Protocol):
 
     def medium(self, value: Value, planned: Medium) -> Medium:
         """Return where a step must put one of its results."""
+
+    def operation(self, step: ExternalStep) -> ExternalOp:
+        """Return a step's operation, cut into tasks that suit this back end."""
 
     def run_tiles(
         self,
@@ -87,6 +90,9 @@ class ThreadBackend:
 
     def medium(self, value: Value, planned: Medium) -> Medium:
         return planned
+
+    def operation(self, step: ExternalStep) -> ExternalOp:
+        return step.op
 
     def run_tiles(
         self,

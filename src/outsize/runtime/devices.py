@@ -1,7 +1,8 @@
 """The device that kernels run on, and arrays in its memory."""
 
-from collections.abc import Hashable, Sequence
-from typing import Any, TypeAlias
+import contextlib
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any, TypeAlias, TypeGuard, TypeVar
 
 import jax
 import numpy as np
@@ -11,6 +12,7 @@ from outsize.storage import Layout, Source
 from outsize.storage.boxes import WINDOW, fit
 from outsize.storage.chunked import digest
 
+T = TypeVar("T")
 Device: TypeAlias = Any  # `jax.Device`, which is not declared as a type
 
 
@@ -18,6 +20,30 @@ def current() -> Device:
     """JAX's default device."""
     chosen = jax.config.jax_default_device
     return jax.local_devices(backend=chosen)[0] if chosen is None or isinstance(chosen, str) else chosen
+
+
+@contextlib.contextmanager
+def following(operands: Sequence[object]) -> Iterator[Callable[[list[T]], list[T]]]:
+    """Run on the one device that operands are committed to, if there is such, as `jax.jit` does.
+
+    It gives a function that commits the results there.
+    """
+    held = {device for x in operands if _is_committed(x) for device in x.devices()}
+    if len(held) != 1:
+        yield lambda results: results
+        return
+    [device] = held
+
+    def committed(result: Any) -> Any:
+        is_free = isinstance(result, jax.Array) and not result.committed
+        return jax.device_put(result, device) if is_free else result
+
+    with contextlib.nullcontext() if device == current() else jax.default_device(device):
+        yield lambda results: list(map(committed, results))
+
+
+def _is_committed(x: object) -> TypeGuard[jax.Array]:
+    return isinstance(x, jax.Array) and not isinstance(x, jax.core.Tracer) and x.committed
 
 
 def is_accelerator(device: Device) -> bool:

@@ -175,7 +175,7 @@ class Executor:
         return [readable(sinks[i]) if i in sinks else state.results[i] for i in range(len(step.outputs))]
 
     def _external(self, frame: Frame, step: ExternalStep, operands: list[Stored]) -> list[Stored]:
-        stages = step.op.stages(step.inputs, step.outputs, step.task_memory)
+        stages = self.backend.operation(step).stages(step.inputs, step.outputs, step.task_memory)
         known = dict(zip(step.inputs, operands))
         results = {value: self._sink(frame, step, i) for i, value in enumerate(step.outputs)}
         last_use = {
@@ -256,6 +256,8 @@ class Executor:
                 False,
             )
             del inputs, results
+            for monitor in self.monitors:
+                monitor.turn(step, state.iteration)
         return [*state.carry, *map(readable, stacks.values())]
 
     def _kept(self, step: HostLoop, position: int, array: Stored) -> Stored:

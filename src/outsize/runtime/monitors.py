@@ -4,10 +4,10 @@ import itertools
 import sys
 import time
 from collections import Counter, defaultdict
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
-from outsize.planner.plan import ExternalStep, Plan, Step
-from outsize.runtime.system import Trimmer
+from outsize.planner.plan import ExternalStep, HostLoop, Plan, Step
+from outsize.system.resources import Trimmer
 
 if TYPE_CHECKING:
     from tqdm import tqdm
@@ -21,6 +21,9 @@ class Monitor:
     def enter(self, step: Step) -> None: ...
 
     def advance(self, step: Step, share: float) -> None: ...
+
+    def turn(self, step: Step, done: int) -> None:
+        """Hear that a loop has ``done`` so many iterations."""
 
     def leave(self, step: Step) -> None: ...
 
@@ -77,7 +80,10 @@ def shows_progress(wanted: bool | None) -> bool:
 
 
 class Progress(Monitor):
-    """Counts the bytes that a plan moves. ``wanted`` is True, False, or None for where a person looks on."""
+    """Counts the bytes that a plan moves, or the turns of a while loop, whose end nobody knows.
+
+    ``wanted`` is True, False, or None for where a person looks on.
+    """
 
     def __init__(self, plan: Plan, wanted: bool | None) -> None:
         self.is_on = shows_progress(wanted)
@@ -87,11 +93,26 @@ class Progress(Monitor):
         self._offsets = dict(zip(self._passes, itertools.accumulate(map(_weight, self._passes), initial=0)))
         self._step: Step | None = None
         self._before, self._within = 0, 0.0
+        self._loop: Step | None = None  # the outermost while loop that is running
+        self._turns = 0
         self._bar: tqdm | None = None
 
     def enter(self, step: Step) -> None:
         if step in self._passes:
             self._step, self._before, self._within = step, self._offsets[step], 0
+        if self._loop is None and isinstance(step, HostLoop) and step.condition:
+            self.close()
+            self._loop, self._turns = step, 0
+
+    def leave(self, step: Step) -> None:
+        if step is self._loop:
+            self.close()
+            self._loop = None
+
+    def turn(self, step: Step, done: int) -> None:
+        if step is self._loop:
+            self._turns = done
+            self.advance(step, 0)
 
     def advance(self, step: Step, share: float) -> None:
         """Count a share of a step, which may be inside the current one."""
@@ -100,19 +121,20 @@ class Progress(Monitor):
         self._within += share * _weight(step)
         if self._bar is None and time.monotonic() < self._due:
             return
-        done = int(self._before + min(self._within, _weight(self._step)))
+        done = self._turns if self._loop else int(self._before + min(self._within, _weight(self._step)))
         if self._bar is None:
             from tqdm import auto
 
-            self._bar = auto.tqdm(
-                total=self._total, initial=done, unit="B", unit_scale=True, unit_divisor=1024, leave=False
-            )
+            in_bytes = {"total": self._total, "unit": "B", "unit_scale": True, "unit_divisor": 1024}
+            unit: dict[str, Any] = {"unit": " iterations"} if self._loop else in_bytes
+            self._bar = auto.tqdm(initial=done, leave=False, **unit)
         self._bar.set_description(f"pass {self._passes[self._step]}/{len(self._passes)}", refresh=False)
         self._bar.update(done - self._bar.n)
 
     def close(self) -> None:
         if self._bar is not None:
             self._bar.close()
+            self._bar = None
 
 
 def _weight(step: Step) -> int:

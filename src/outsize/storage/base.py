@@ -23,6 +23,7 @@ class Layout:
     chunks: tuple[int, ...] | None = None  # the unit of decoding or encoding, if there is one
     workspace: int = 0  # the bytes that one read or write holds besides its box, at most
     mappable: bool = False  # whether `Source.lend` can spare the copy of a contiguous box
+    is_remote: bool = False  # then each chunk is a request, which is slow to begin
 
 
 @dataclass

@@ -4,8 +4,8 @@ import abc
 import contextlib
 import hashlib
 import math
-from collections.abc import Callable, Hashable, Iterator
-from typing import Any
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -16,7 +16,9 @@ from outsize.storage.boxes import WORKSPACE, Shape, Slices
 from outsize.storage.contents import checked_shape, parsing, require_numeric
 from outsize.storage.files import File
 from outsize.storage.raw import Placement
+from outsize.storage.remote.requests import overlapped
 
+T = TypeVar("T")
 Decoder = Callable[[Shape, Shape], np.ndarray]  # from the start and size of a box inside one cell
 BlockCopy = Callable[[np.ndarray, np.ndarray, str], None]  # `narrow`, or something that ends in it
 
@@ -40,6 +42,15 @@ def plan_cells(
     return cell, Layout(tuple(range(len(shape))), clipped, 3 * held)
 
 
+def for_each_cell(work: Callable[[T], None], cells: Iterable[T], layout: Layout) -> None:
+    """Work on local cells in turn, and on remote ones several at a time."""
+    if layout.is_remote:
+        overlapped(work, cells, layout.workspace)
+        return
+    for cell in cells:
+        work(cell)
+
+
 class ChunkedSource(Source):
     cell: Shape
     may_hold_records = False  # then it is read only through a `Field`
@@ -58,20 +69,26 @@ class ChunkedSource(Source):
         """Whatever one read needs. On the way out, it raises if what was read has changed."""
 
     def read(self, start: Index, out: np.ndarray, copy: BlockCopy = boxes.narrow) -> None:
+        def read_cell(cell: tuple[Shape, Slices]) -> None:
+            corner, place = cell
+            self._count(corner, out[place].shape)
+            copy(decode(corner, out[place].shape), out[place], self.name)
+
         with self.decoding() as decode:
-            for corner, place in self._cells(start, out.shape):
-                self._count(corner, out[place].shape)
-                copy(decode(corner, out[place].shape), out[place], self.name)
+            for_each_cell(read_cell, self._cells(start, out.shape), self.layout)
 
     def _cells(self, start: Index, size: Index) -> Iterator[tuple[Shape, Slices]]:
         """Cut a box into the parts that are decoded at once."""
         return boxes.cut(start, size, self.cell)
 
     def take(self, rows: np.ndarray, start: Index, out: np.ndarray, copy: BlockCopy = boxes.narrow) -> None:
+        def take_from_cell(cell: tuple[Shape, Shape, np.ndarray | slice, Slices]) -> None:
+            corner, size, wanted, place = cell
+            self._count(corner, size)
+            copy(decode(corner, size)[wanted], out[place], self.name)
+
         with self.decoding() as decode:
-            for corner, size, wanted, place in boxes.cut_rows(rows, start, out.shape[1:], self.cell):
-                self._count(corner, size)
-                copy(decode(corner, size)[wanted], out[place], self.name)
+            for_each_cell(take_from_cell, boxes.cut_rows(rows, start, out.shape[1:], self.cell), self.layout)
 
     def _count(self, start: Shape, size: Shape) -> None:
         """Tell the meter of the whole chunks that a box meets."""

@@ -360,7 +360,9 @@ class _Rebased(Source):
         self.dtype = np.dtype(np.int64 if is_whole and stored.dtype.kind in "iu" else np.float64)
         self.shape, self.name = stored.shape, stored.name
         layout = stored.layout
-        self.layout = Layout(layout.order, layout.chunks, layout.workspace + 2 * CELL)
+        self.layout = Layout(
+            layout.order, layout.chunks, layout.workspace + 2 * CELL, False, layout.is_remote
+        )
 
     def read(self, start: Index, out: np.ndarray) -> None:
         for corner, place in boxes.tiles(out.shape, boxes.fit(out.shape, CELL // 16)):

@@ -12,14 +12,14 @@ from pathlib import Path
 
 from outsize import meter
 from outsize.errors import StorageError, format_bytes
-from outsize.storage import system
+from outsize.system.files import CLOCK_TICK, WRITE_ADVICE, allocate, open_descriptor, read_at, write_at
 
 PathLike = str | os.PathLike[str]
 Stamp = tuple[int, int, int]
 
 PARTIAL = ".outsize-partial-"  # how the name starts of a folder that holds an unfinished output
 
-_CLOCK_TICK = 0.01  # the coarsest step of modification times on Linux's own file systems
+_COARSE_TICK = 2.0  # of FAT; HFS+ and Lustre keep whole seconds
 
 
 def resolve(path: PathLike) -> Path:
@@ -29,7 +29,12 @@ def resolve(path: PathLike) -> Path:
 
 def final_name(path: object) -> str:
     """The name that the user gave to an output, from that of its draft."""
-    return re.sub(re.escape(PARTIAL) + "[0-9a-f-]+/", "", str(path))
+    return re.sub(re.escape(PARTIAL) + r"[0-9a-f-]+[/\\]", "", str(path))
+
+
+def is_stray(name: str) -> bool:
+    """Return True for what a file manager leaves in the folders that it shows."""
+    return name in (".DS_Store", "Thumbs.db", "desktop.ini") or name.startswith("._")
 
 
 def stamp(status: os.stat_result) -> Stamp:
@@ -42,9 +47,11 @@ def changed(name: object, how: str = "changed") -> StorageError:
 
 def let_clock_tick(modified: float) -> None:
     """Wait until a further write would get a later time than ``modified``, and so be noticed."""
-    age = time.time() - modified
-    if 0 <= age < _CLOCK_TICK:
-        time.sleep(_CLOCK_TICK - age)
+    age, tick = time.time() - modified, CLOCK_TICK
+    if modified % 1 == 0:
+        tick += _COARSE_TICK if modified % _COARSE_TICK == 0 else 1
+    if 0 <= age < tick:
+        time.sleep(tick - age)
 
 
 @dataclass(frozen=True)
@@ -65,11 +72,12 @@ class File:
 
     @classmethod
     def create(cls, path: Path, header: bytes, size: int) -> "File":
-        with writing(path, size), open(path, "xb") as stream:
+        with writing(path, size):
+            stream = open(path, "xb")  # noqa: SIM115  Windows removes it only once it is closed.
             try:
-                system.allocate(stream.fileno(), size)
-                stream.write(header)
-                stream.flush()
+                with stream:
+                    allocate(stream.fileno(), size)
+                    stream.write(header)
             except BaseException:
                 path.unlink()
                 raise
@@ -79,7 +87,7 @@ class File:
     def opened(self) -> Iterator[int]:
         """A descriptor to read from. A change before or during its use is an error."""
         try:
-            descriptor = os.open(self.path, os.O_RDONLY)
+            descriptor = open_descriptor(self.path)
             try:
                 yield descriptor
                 self._compare(os.fstat(descriptor))
@@ -118,7 +126,7 @@ class File:
 def read_into(descriptor: int, memory: memoryview, offset: int) -> None:
     meter.count(bytes_read=len(memory))
     while memory:
-        count = os.preadv(descriptor, [memory[: 2**30]], offset)  # macOS refuses 2 GiB at once
+        count = read_at(descriptor, memory[: 2**30], offset)  # macOS refuses 2 GiB at once
         if count == 0:
             raise EOFError
         memory, offset = memory[count:], offset + count
@@ -127,7 +135,7 @@ def read_into(descriptor: int, memory: memoryview, offset: int) -> None:
 def write_from(descriptor: int, memory: memoryview, offset: int) -> None:
     meter.count(bytes_written=len(memory))
     while memory:
-        count = os.pwrite(descriptor, memory[: 2**30], offset)
+        count = write_at(descriptor, memory[: 2**30], offset)
         memory, offset = memory[count:], offset + count
 
 
@@ -151,7 +159,7 @@ def writing(path: Path, needed: int) -> Iterator[None]:
         if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
             raise no_space(path, needed, error.strerror) from error
         raise StorageError(
-            f"Cannot write {final_name(path)}: {error.strerror or error}. Check the path and its permissions."
+            f"Cannot write {final_name(path)}: {error.strerror or error}. {WRITE_ADVICE}."
         ) from error
 
 
@@ -173,15 +181,3 @@ def no_space(path: Path, needed: int, cause: str | None = "Not enough space") ->
 def require_space(path: Path, needed: int) -> None:
     if needed > free_space(path):
         raise no_space(path, needed)
-
-
-def sync_path(path: PathLike) -> None:
-    """Make a file's contents, or a folder's entries, survive a crash."""
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    except OSError as error:
-        if error.errno not in system.UNSUPPORTED:
-            raise
-    finally:
-        os.close(descriptor)

@@ -1,20 +1,27 @@
 """Temporary folders that do not outlast their process, and moving what is in them into place."""
 
 import contextlib
-import fcntl
+import functools
 import itertools
 import os
-import shutil
 import weakref
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
-from outsize.storage import owners, system
-from outsize.storage.files import PARTIAL, PathLike, resolve, sync_path, writing
+from outsize.storage import owners
+from outsize.storage.files import PARTIAL, PathLike, resolve, writing
 from outsize.storage.permissions import inherit_permissions
 from outsize.storage.replacing import Move
+from outsize.system.files import PRIVATE_FOLDER, is_mine, patiently, remove_tree, sync_path
+from outsize.system.libc import UNSUPPORTED
+from outsize.system.locks import try_lock
+
+if TYPE_CHECKING:
+    from filelock import BaseFileLock
+
+_LOCK = ".lock"
 
 
 class LockedFolder:
@@ -27,7 +34,7 @@ class LockedFolder:
     def __init__(self, parent: Path, prefix: str) -> None:
         sweep(parent, prefix)
         while True:
-            mark, self._locks = owners.claim(), list[int]()
+            mark, self._locks = owners.claim(), list["BaseFileLock"]()
             self.path = parent / f"{prefix}{mark}"
             self._finalize = weakref.finalize(self, _abandon, self.path, mark, self._locks, os.getpid())
             self._mark, self._owner = mark, os.getpid()
@@ -40,11 +47,11 @@ class LockedFolder:
             self.remove()  # another process has swept it first
 
     def _create(self) -> bool:
-        self.path.mkdir(0o700)
+        self.path.mkdir(PRIVATE_FOLDER)
         try:
-            lock = _lock(self.path)
+            lock = try_lock(self.path / _LOCK)
         except OSError as error:
-            if error.errno not in system.UNSUPPORTED:
+            if error.errno not in UNSUPPORTED:
                 raise
             return True  # without locks here, nobody sweeps either
         if lock is not None:
@@ -71,40 +78,19 @@ def despite_interrupt(tidy: Callable[[], None]) -> None:
         raise
 
 
-def _lock(folder: Path) -> int | None:
-    """A descriptor that holds the folder's lock, or None if the folder is taken or gone."""
-    with contextlib.ExitStack() as cleanup, contextlib.suppress(BlockingIOError, FileNotFoundError):
-        descriptor = os.open(folder / ".lock", os.O_RDWR | os.O_CREAT, 0o600)
-        cleanup.callback(os.close, descriptor)
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        if os.path.samestat(os.fstat(descriptor), (folder / ".lock").stat()):
-            cleanup.pop_all()
-            return descriptor
-    return None
-
-
-def _abandon(folder: Path, mark: str, locks: list[int], owner: int) -> None:
+def _abandon(folder: Path, mark: str, locks: list["BaseFileLock"], owner: int) -> None:
     def tidy() -> None:
         owners.release(mark)  # so that the next sweep takes whatever is left
+        if os.getpid() != owner:  # a forked child
+            return
         try:
-            if os.getpid() == owner:  # not a forked child
-                _remove_tree(folder)
+            remove_tree(folder)
         finally:
             while locks:
-                os.close(locks.pop())
-        if os.getpid() == owner:
-            with contextlib.suppress(OSError):  # NFS keeps a file, and so its folder, while it is open
-                folder.rmdir()
+                locks.pop().release()
+        remove_tree(folder)  # NFS and Windows keep the lock's file, and so its folder, while it is open
 
     despite_interrupt(tidy)
-
-
-def _remove_tree(root: Path) -> None:
-    shutil.rmtree(root, ignore_errors=True)
-    for folder, _, _ in os.walk(root):  # what is left may be in read-only folders of a replaced store
-        with contextlib.suppress(OSError):
-            os.chmod(folder, 0o700)
-    shutil.rmtree(root, ignore_errors=True)
 
 
 def sweep(parent: Path, prefix: str) -> None:
@@ -116,9 +102,9 @@ def sweep(parent: Path, prefix: str) -> None:
                 if (
                     entry.name.startswith(prefix)
                     and entry.is_dir(follow_symlinks=False)
-                    and entry.stat().st_uid == os.getuid()
+                    and is_mine(entry.stat())
                     and owners.seems_abandoned(mark)
-                    and (lock := _lock(folder)) is not None
+                    and (lock := try_lock(folder / _LOCK)) is not None
                 ):
                     _abandon(folder, mark, [lock], os.getpid())
 
@@ -128,7 +114,7 @@ def sync_tree(root: Path) -> None:
     paths = (os.path.join(folder, name) for folder, inner, files in os.walk(root) for name in inner + files)
     with ThreadPoolExecutor(8) as pool:  # syncs that wait together share a journal commit
         while batch := list(itertools.islice(paths, 64)):
-            list(pool.map(sync_path, batch))
+            list(pool.map(functools.partial(sync_path, is_last=False), batch))
     sync_path(root)
 
 
@@ -146,5 +132,5 @@ def write_atomically(path: PathLike, data: bytes) -> None:
         draft.write_bytes(data)
         inherit_permissions(draft, target)
         sync_path(draft)
-        draft.replace(target)
+        patiently(draft.replace, target)
         sync_path(target.parent)

@@ -1,9 +1,11 @@
 """Several files as one array."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from outsize.errors import StorageError
-from outsize.storage.base import Layout, Source
+from outsize.storage.base import Source
 from outsize.storage.views import Concatenation
 
 
@@ -28,7 +30,7 @@ class JoinedSource(Concatenation):
         self.name = f"{first.name} and {len(parts) - 1} more"
         largest = max(parts, key=lambda part: part.shape[axis]).layout
         mappable = all(part.layout.mappable and part.dtype == self.dtype for part in parts)
-        self.layout = Layout(largest.order, largest.chunks, self.layout.workspace, mappable)
+        self.layout = replace(self.layout, order=largest.order, chunks=largest.chunks, mappable=mappable)
 
     def within(self, budget: int) -> Source:
         parts = [part.within(budget) for part in self.parts]

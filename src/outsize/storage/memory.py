@@ -10,13 +10,14 @@ from numpy.lib.array_utils import byte_bounds
 from numpy.typing import DTypeLike
 
 from outsize import meter
-from outsize.storage import boxes, pages
+from outsize.storage import boxes
 from outsize.storage.base import Index, Layout, Loan, Sink, Source
 from outsize.storage.boxes import ALIGNMENT, WINDOW, WORKSPACE
 from outsize.storage.chunked import digest
-from outsize.storage.files import changed, reading
+from outsize.storage.files import File, changed, reading
 from outsize.storage.private_maps import PrivateMap
-from outsize.storage.raw import MappedLoan
+from outsize.storage.raw import MappedLoan, Placement, RawSource
+from outsize.system import pages
 
 
 def _map_behind(array: Any) -> np.memmap | None:
@@ -26,6 +27,18 @@ def _map_behind(array: Any) -> np.memmap | None:
             return array if array.size else None
         array = array.base
     return None
+
+
+def _from_file(array: np.ndarray, mapped: np.memmap, name: str) -> RawSource | None:
+    """Return what reads a view of a shared map from its file, and leaves the map untouched."""
+    if not (
+        array.size and all(stride > 0 for stride in array.strides) and (path := pages.file_behind(mapped))
+    ):
+        return None
+    at = Placement(
+        mapped.offset + array.ctypes.data - mapped.ctypes.data, array.shape, array.dtype, array.strides
+    )
+    return RawSource(File(path, at.end), at, name)
 
 
 class MemorySource(Source):
@@ -41,6 +54,7 @@ class MemorySource(Source):
             self._map = None
         if self._map is not None and self._map.filename:
             self.path = Path(self._map.filename)
+        self._file = None if pages.CAN_DROP or self._map is None else _from_file(array, self._map, name)
         axes = range(array.ndim)
         order = axes if array.flags.c_contiguous else sorted(axes, key=lambda axis: -abs(array.strides[axis]))
         workspace = 0 if self._map is None and self._private is None else WORKSPACE
@@ -50,6 +64,8 @@ class MemorySource(Source):
         return MemorySource, (np.asarray(self.array), self.name)
 
     def read(self, start: Index, out: np.ndarray) -> None:
+        if self._file:
+            return self._file.read(start, out)
         box = np.asarray(self.array)[boxes.slices(start, out.shape)]
         if self._private is not None:
             meter.count(bytes_read=box.nbytes)
@@ -63,6 +79,8 @@ class MemorySource(Source):
             loan.release()
 
     def lend(self, start: Index, size: Index) -> Loan | None:
+        if self._file:
+            return self._file.lend(start, size)
         box = np.asarray(self.array)[boxes.slices(start, size)]
         if self._private is not None or not (box.size and _lendable(box)):
             return None

@@ -26,7 +26,7 @@ class NibbleSource(Source):
         counts = list(boxes.fit(counts, boxes.WINDOW // boxes.count_bytes(unit, dtype)))
         self.cell = tuple(count * step for count, step in zip(counts, unit))
         workspace = pairs.layout.workspace + 2 * boxes.count_bytes(self.cell, dtype)
-        self.layout = Layout(pairs.layout.order, chunks, workspace)
+        self.layout = Layout(pairs.layout.order, chunks, workspace, is_remote=pairs.layout.is_remote)
 
     def read(self, start: Index, out: np.ndarray) -> None:
         if not self.shape:

@@ -6,6 +6,8 @@ import glob
 import os
 import re
 import warnings
+from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -15,13 +17,17 @@ from outsize.errors import StorageError
 from outsize.storage import boxes, formats, trees
 from outsize.storage.base import Source
 from outsize.storage.contents import SPARSE, Contents, LeftOut, Options, is_count
-from outsize.storage.files import File, reading, resolve
+from outsize.storage.files import File, is_stray, reading, resolve
 from outsize.storage.formats import npy
 from outsize.storage.formats.zarr import DOCUMENTS
-from outsize.storage.urls import is_remote, is_url, local_name, without_query
+from outsize.storage.remote.address import Address, checked
+from outsize.storage.remote.filesystems import RemoteFile, matches
+from outsize.storage.remote.requests import overlapped
+from outsize.storage.urls import as_text, is_remote, local_name
 
 _LISTED_KEYS = 30
 _LISTED_CAUSES = 3
+_FILE_SUFFIXES = (".npy", ".safetensors", ".h5", ".hdf5", ".h5ad", ".mat", ".nc", ".nc4")
 
 
 def open_source(
@@ -33,6 +39,7 @@ def open_source(
     offset: int = 0,
     decode: bool = True,
     missing_chunks: str = "fill",
+    storage_options: Mapping[str, Any] | None = None,
 ) -> Any:
     """A `Source`; for a container and no key, a dict of them, or the pytree that was saved there.
 
@@ -46,17 +53,17 @@ def open_source(
         raise StorageError(
             "shape and offset describe raw binary, which needs a dtype too. Give one, or neither."
         )
-    if key and key.startswith("/") and not _has_key(source, key):  # as HDF5's own tools show it
+    parts = expand(source, checked(storage_options))
+    if key and key.startswith("/") and not _has_key(parts[0], key):  # as HDF5's own tools show it
         key = key.strip("/") or None
     options = Options(key, decode, missing_chunks)
-    parts = expand(source)
     names = [_name(part) for part in parts]
     if dtype is not None:
         files = [_regular_file(resolve(_local(part))) for part in parts]
         if not any(_has_header(file, offset) for file in files):
             tables = [npy.read_headerless(file, dtype, shape, offset) for file in files]
             return _select(tables[0] if len(tables) == 1 else _join(tables, names), key, names[0])
-    tables = [_read_contents(part, options) for part in parts]
+    tables = _read_all(parts, options)
     if len(tables) == 1:
         contents = tables[0]
     elif _names_dimensions(tables[0], key):
@@ -70,7 +77,9 @@ def open_source(
 
 
 def _has_key(source: Any, key: str) -> bool:
-    return _is_path(source) and key in _read_contents(expand(source)[0], Options()).arrays
+    return (_is_path(source) or isinstance(source, Address)) and key in _read_contents(
+        source, Options()
+    ).arrays
 
 
 def _has_header(file: File, offset: Any) -> bool:
@@ -102,9 +111,9 @@ def _require_as_described(opened: Any, dtype: Any, shape: Any, name: str) -> Non
         )
 
 
-def open_arrays(path: str | Path) -> dict[Any, Source]:
+def open_arrays(path: Address | Path | str) -> dict[Any, Source]:
     """All arrays of a file that we wrote, by their keys and without their nesting."""
-    contents = _read_contents(path, Options())
+    contents = _read_contents(Address.of(str(path), None) if is_remote(path) else path, Options())
     return {key: contents.open(key) for key in contents.arrays}
 
 
@@ -129,31 +138,35 @@ def _is_path(source: object) -> bool:
 
 
 def _name(source: Any) -> str:
-    if is_url(source):
-        return without_query(source)
+    if isinstance(source, Address):
+        return str(source)
     return os.fsdecode(source) if _is_path(source) else f"The {type(source).__name__}"
 
 
 def _local(source: Any) -> Path:
     """The path as it was given, with its links."""
-    if is_remote(source) or not _is_path(source):
+    if not _is_path(source):
         raise StorageError(f"{_name(source)} is not a local file, as raw binary must be. Leave out dtype.")
     return Path(local_name(os.fsdecode(source)))
 
 
-def expand(source: Any) -> list[Any]:
+def expand(source: Any, storage_options: Mapping[str, Any] | None = None) -> list[Any]:
     """The things to join: a list in its own order, the matches of a glob in natural order."""
     if isinstance(source, list | tuple):
         if not source:
             raise StorageError("The list of files is empty. Give at least one.")
-        return [part for entry in source for part in expand(entry)]
-    if not _is_path(source) or is_remote(source):
+        return [part for entry in source for part in expand(entry, storage_options)]
+    if is_remote(source := as_text(source)):
+        address = Address.of(source, storage_options)
+        urls = sorted(matches(address), key=_natural_order) if address.is_pattern else [address.url]
+        return [replace(address, url=url) for url in urls]
+    if not _is_path(source):
         return [source]
     pattern = os.path.expanduser(local_name(os.fsdecode(source)))
     if os.path.lexists(pattern) or not set(pattern) & set("*?["):
         return [source]
-    if matches := glob.glob(pattern, recursive=True):
-        return sorted(matches, key=_natural_order)
+    if found := [name for name in glob.glob(pattern, recursive=True) if not is_stray(os.path.basename(name))]:
+        return sorted(found, key=_natural_order)
     raise StorageError(f"No file matches {pattern}. Check the pattern and the working directory.")
 
 
@@ -169,13 +182,18 @@ def _regular_file(path: Path) -> File:
     return file
 
 
+def _read_all(parts: list[Any], options: Options) -> list[Contents]:
+    read = functools.partial(_read_contents, options=options)
+    return list(overlapped(read, parts) if isinstance(parts[0], Address) else map(read, parts))
+
+
 def _read_contents(source: Any, options: Options) -> Contents:
+    if isinstance(source, Address):
+        return _read_remote(source, options)
     if not _is_path(source):
         from outsize.storage import objects
 
         return objects.read_contents(source, options)
-    if is_remote(source):
-        return _read_remote(source.rstrip("/"), options)
     path = resolve(_local(source))
     with reading(path):
         is_folder = path.is_dir()
@@ -184,13 +202,32 @@ def _read_contents(source: Any, options: Options) -> Contents:
     return _read_file(_regular_file(path), _local(source), options)
 
 
-def _read_remote(url: str, options: Options) -> Contents:
-    from outsize.storage.formats.zarr import reader, stores
+def _read_remote(address: Address, options: Options) -> Contents:
+    """Look for a store and for a file, first for the one that the name suggests."""
+    is_file = str(address).lower().endswith(_FILE_SUFFIXES)
+    if is_file and (contents := _read_remote_file(address, options)):
+        return contents
+    from outsize.storage.formats.zarr import reader, remote
 
-    store = stores.Remote(url)
+    store = remote.store_at(address)
     if contents := reader.read_contents(store, options):
         return contents
-    raise StorageError(f"There is no Zarr store at {store}. Check the address; download other formats first.")
+    if not (is_file or str(address).endswith(".zarr")) and (contents := _read_remote_file(address, options)):
+        return contents
+    store.require_access()
+    raise StorageError(f"There is no Zarr store or file at {address}. Check the address.")
+
+
+def _read_remote_file(address: Address, options: Options) -> Contents | None:
+    if (file := RemoteFile.snapshot(address)) is None:
+        return None
+    reader = formats.reader(file)
+    if reader is None or not reader.__name__.endswith(formats.BY_RANGES):
+        raise StorageError(
+            f"{address} is not Zarr, .npy, safetensors, HDF5 or NetCDF-4, which are read by URL. "
+            "Download it first."
+        )
+    return reader.read_contents(file, options)
 
 
 def _read_folder(folder: Path, options: Options) -> Contents:
@@ -262,7 +299,7 @@ def _join_by_name(parts: list[Any], tables: list[Contents], options: Options, *,
     names, whole = list(map(_name, parts)), tables
     if options.key is not None or not options.decode:  # the coordinates are needed too, and their meaning
         everything = Options(missing_chunks=options.missing_chunks)
-        whole = [_read_contents(part, everything) for part in parts]
+        whole = _read_all(parts, everything)
     if not all(_names_dimensions(table, None) for table in whole):
         return _join(tables, names)
     join = NamedJoin(list(map(Member, whole, names)), tables, may_sort=may_sort, decode=options.decode)

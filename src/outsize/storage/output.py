@@ -12,11 +12,12 @@ from outsize.errors import StorageError
 from outsize.storage import boxes, formats, trees
 from outsize.storage.base import Sink, Source
 from outsize.storage.contents import Spec, is_count
-from outsize.storage.files import PARTIAL, PathLike, require_space, resolve, writing
+from outsize.storage.files import PARTIAL, PathLike, is_stray, require_space, resolve, writing
 from outsize.storage.folders import LockedFolder, despite_interrupt, sync_tree
 from outsize.storage.formats.zarr import DOCUMENTS
 from outsize.storage.opening import open_arrays
 from outsize.storage.permissions import inherit_permissions
+from outsize.storage.remote.address import Address
 from outsize.storage.replacing import Move
 from outsize.storage.urls import is_remote, local_name
 
@@ -37,6 +38,7 @@ class Output:
         chunks: Any = None,
         overwrite: bool = False,
         metadata: Mapping[str, str] | None = None,
+        storage_options: Mapping[str, Any] | None = None,
     ) -> None:
         if not isinstance(path, str | os.PathLike):
             raise StorageError(
@@ -49,7 +51,7 @@ class Output:
                 f"The suffix of {name} names no format to write. Use one of {', '.join(formats.WRITERS)}, "
                 "or .nc for a Dataset of xarray."
             )
-        self._aim(name, overwrite)
+        self._aim(name, overwrite, storage_options)
 
         leaves, structure = trees.flatten(tree_of_specs)
         specs = _make_specs(leaves, chunks, suffix, name)
@@ -64,7 +66,7 @@ class Output:
             metadata[trees.STRUCTURE] = structure
 
         try:
-            if isinstance(self._target, str):
+            if isinstance(self._target, Address):
                 self._begin_remote(self._target, specs, metadata)
             else:
                 self._begin_local(self._target, specs, metadata)
@@ -72,10 +74,10 @@ class Output:
             self._discard()
             raise
 
-    def _aim(self, name: str, overwrite: bool) -> None:
+    def _aim(self, name: str, overwrite: bool, storage_options: Mapping[str, Any] | None = None) -> None:
         self._suffix, self._overwrite = Path(name).suffix.lower(), overwrite
         self._is_zarr = self._suffix == ".zarr"
-        self._target = name.rstrip("/") if is_remote(name) else resolve(name)
+        self._target = Address.of(name, storage_options) if is_remote(name) else resolve(name)
         self._folder: LockedFolder | None = None
         self._move: Move | None = None
         self._is_uploading = False
@@ -106,18 +108,18 @@ class Output:
         if not self._overwrite:
             raise StorageError(f"{target} exists. Pass overwrite=True to replace it.")
         is_store = target.is_dir() and (
-            any((target / key).exists() for key in DOCUMENTS) or not any(target.iterdir())
+            any((target / key).exists() for key in DOCUMENTS) or all(map(is_stray, os.listdir(target)))
         )
         if not (target.is_file() or (is_store and self._is_zarr)):
             raise StorageError(
                 f"{target} is neither a file nor a Zarr store, so it is not replaced. Move it away."
             )
 
-    def _begin_remote(self, url: str, specs: dict[str, Spec], metadata: dict[str, str]) -> None:
-        from outsize.storage.formats.zarr import stores, writer
+    def _begin_remote(self, address: Address, specs: dict[str, Spec], metadata: dict[str, str]) -> None:
+        from outsize.storage.formats.zarr import remote, writer
 
-        store = stores.Remote(url)
-        if not self._is_zarr or store.is_http:
+        store = remote.store_at(address)
+        if not self._is_zarr or address.is_http:
             raise StorageError(f"Cannot write {store}. Save to a local path, or as .zarr to s3:// or gs://.")
         self._draft = writer.Draft(store, specs, metadata, self._lone)
         self.sinks = list(self._draft.arrays)
@@ -165,10 +167,10 @@ class Output:
             self._is_uploading = False
 
     def _discard(self) -> None:
-        if self._is_uploading:
-            from outsize.storage.formats.zarr import stores, writer
+        if self._is_uploading and isinstance(self._target, Address):
+            from outsize.storage.formats.zarr import remote, writer
 
-            writer.abandon(stores.Remote(str(self._target)))
+            writer.abandon(remote.store_at(self._target))
             self._is_uploading = False
         if self._folder:
             self._folder.remove()
@@ -194,7 +196,7 @@ class LibraryOutput(Output):
 
     def blamed(self) -> contextlib.AbstractContextManager[None]:
         """Name the target, not the draft, if the file system fails."""
-        return writing(Path(self._target), self._nbytes)
+        return writing(Path(str(self._target)), self._nbytes)
 
     def _finish_draft(self) -> None:
         """The library has closed it."""

@@ -4,15 +4,15 @@ On Lustre with localflock, or NFS with nolock, another host's lock looks free. S
 made it, and each host judges only its own.
 """
 
-import contextlib
 import hashlib
 import os
 import re
 import secrets
 import socket
-from pathlib import Path
 
 import psutil
+
+from outsize.system.resources import boot_id, machine_id
 
 # The host, its boot, the process id, the second at which the process started, and a random part.
 _MARK = re.compile(r"([0-9a-f]{12})-([0-9a-f]{8})-([0-9]{1,10})-([0-9]{1,12})-[0-9a-f]{12}")
@@ -21,18 +21,12 @@ _CLOCK_SLACK = 5  # seconds; a start time is derived from the clock, which may h
 _in_use: set[str] = set()
 
 
-def _text(path: str) -> str:
-    with contextlib.suppress(OSError):
-        return Path(path).read_text()
-    return ""
-
-
 def _host() -> str:
-    return hashlib.sha256(os.fsencode(socket.gethostname() + _text("/etc/machine-id"))).hexdigest()[:12]
+    return hashlib.sha256(os.fsencode(socket.gethostname() + machine_id())).hexdigest()[:12]
 
 
 def _boot() -> str:
-    return hashlib.sha256(_text("/proc/sys/kernel/random/boot_id").encode()).hexdigest()[:8]
+    return hashlib.sha256(boot_id().encode()).hexdigest()[:8]
 
 
 def _start_of(pid: int) -> int | None:

@@ -6,8 +6,7 @@ import stat
 from pathlib import Path
 
 from outsize.storage.formats.zarr import DOCUMENTS
-
-_ACLS = ("system.posix_acl_access", "system.posix_acl_default")
+from outsize.system.files import copy_access_lists
 
 
 def inherit_permissions(new: Path, old: Path) -> None:
@@ -49,20 +48,9 @@ def _copy(path: Path, model: Path) -> None:
             os.chown(path, -1, want.st_gid)
         except OSError:  # we are not in that group, so ours gets no more than everyone does
             mode &= ~0o070 | (mode & 0o007) << 3
-    if hasattr(os, "getxattr"):
-        _copy_acls(path, model)
+    copy_access_lists(path, model)
     if mode != stat.S_IMODE(path.stat().st_mode):
         path.chmod(mode)
     if have.st_uid != want.st_uid:
         with contextlib.suppress(OSError):  # only root may give a file away
             os.chown(path, want.st_uid, -1)
-
-
-def _copy_acls(path: Path, model: Path) -> None:
-    """With an access control list, the group's bits are only a mask, and alone they would grant too much."""
-    for name in _ACLS if path.is_dir() else _ACLS[:1]:
-        try:
-            os.setxattr(path, name, os.getxattr(model, name))
-        except OSError:  # the model has none, so one that came from the folder's default goes
-            with contextlib.suppress(OSError):
-                os.removexattr(path, name)

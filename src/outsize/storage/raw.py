@@ -14,11 +14,14 @@ from numpy.lib.array_utils import byte_bounds
 from outsize import meter
 from outsize.errors import StorageError, format_bytes
 from outsize.machine import SEEK
-from outsize.storage import boxes, pages, system, transfer
+from outsize.storage import boxes, transfer
 from outsize.storage.base import Index, Layout, Loan, Sink, Source
 from outsize.storage.boxes import ALIGNMENT, WINDOW, WORKSPACE, Shape, Slices
-from outsize.storage.files import File, changed, sync_path, writing
+from outsize.storage.files import File, changed, writing
 from outsize.storage.transfer import Extent
+from outsize.system import pages
+from outsize.system.files import open_descriptor, sync_path, write_behind
+from outsize.system.locks import WriterBar
 
 WRITE_BEHIND = 32 * 1024 * 1024  # the bytes written between two pushes to the disk
 _WORTH_A_THREAD = 8 * 1024 * 1024  # bytes of scattered rows, which one core copies at half the memory's speed
@@ -53,6 +56,13 @@ class Placement:
         """What staging holds: for a small array, little more than two copies of it."""
         return min(WORKSPACE, WORKSPACE // 4 + 2 * (self.end - self.offset))
 
+    def require_inside(self, size: int, name: str) -> None:
+        if self.end > size:
+            raise StorageError(
+                f"{name} is truncated: shape {self.shape} of {self.dtype} needs a file of {self.end} bytes "
+                f"({format_bytes(self.end)}), and this one has {size}. Copy or write it again."
+            )
+
     def extents(self, start: Index, size: Index) -> Iterator[tuple[Slices, Extent]]:
         """The strided parts of a box: the place of each in the box, and in the file."""
         if len(size) != len(self.shape) or any(
@@ -79,12 +89,7 @@ class Placement:
 
 class RawSource(Source):
     def __init__(self, file: File, placement: Placement, name: str) -> None:
-        if placement.end > file.size:
-            raise StorageError(
-                f"{name} is truncated: shape {placement.shape} of {placement.dtype} needs a file of "
-                f"{placement.end} bytes ({format_bytes(placement.end)}), and this one has {file.size}. "
-                "Copy or write it again."
-            )
+        placement.require_inside(file.size, name)
         self.file, self.placement, self.name, self.path = file, placement, name, file.path
         self.shape, self.dtype = placement.shape, boxes.native(placement.dtype)
         self._in_c_order = placement.strides == boxes.c_strides(self.shape, self.dtype.itemsize)
@@ -103,11 +108,11 @@ class RawSource(Source):
         if len(extents) != 1 or extents[0].offset % ALIGNMENT or extents[0].segments()[0]:
             return None
         nbytes = boxes.count_bytes(size, self.dtype)
-        if system.WriterBar.is_scarce():
+        if WriterBar.is_scarce():
             return None
         with contextlib.ExitStack() as unless_lent:
             with self.file.opened() as descriptor:
-                bar = system.WriterBar(descriptor)
+                bar = WriterBar(descriptor)
                 unless_lent.callback(bar.lift)
                 memory = None if bar.is_too_late else pages.map_bytes(descriptor, extents[0].offset, nbytes)
                 if memory is None:
@@ -191,7 +196,7 @@ class RawSource(Source):
 
 @dataclass
 class MappedLoan(Loan):
-    bar: system.WriterBar | None = None
+    bar: WriterBar | None = None
 
     def release(self) -> None:
         pages.drop_pages(*byte_bounds(self.array))
@@ -216,7 +221,7 @@ class RawSink(Sink):
     def write(self, start: Index, block: np.ndarray) -> None:
         block, path = np.asarray(block), self.file.path
         with writing(path, self.file.size):
-            descriptor = os.open(path, os.O_RDWR)
+            descriptor = open_descriptor(path, writable=True)
             try:
                 if os.fstat(descriptor).st_size < self.file.size:  # writing would hide the loss
                     raise changed(path, "truncated")
@@ -229,7 +234,7 @@ class RawSink(Sink):
                         self._unsent += block[place].nbytes
                 if self.durable and self._unsent >= WRITE_BEHIND:
                     self._unsent = 0
-                    system.write_behind(descriptor)
+                    write_behind(descriptor)
             finally:
                 os.close(descriptor)
 

@@ -4,7 +4,6 @@ import bisect
 import contextlib
 import itertools
 import math
-import os
 import threading
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -19,6 +18,7 @@ from outsize.storage.chunked import Decoder, IndexedSource
 from outsize.storage.contents import NotNumeric, is_count
 from outsize.storage.files import File
 from outsize.storage.foreign import is_instance
+from outsize.system.libc import around_fork
 
 _MASKING = {"_FillValue", "missing_value", "valid_min", "valid_max", "valid_range"}
 _CELLS_IN_BUDGET = 32
@@ -36,7 +36,7 @@ def _renew_lock() -> None:
     _one_at_a_time = threading.RLock()
 
 
-os.register_at_fork(after_in_child=_renew_lock)
+around_fork(after_in_child=_renew_lock)
 
 
 def open_reader(reader: Any) -> "ReaderSource":

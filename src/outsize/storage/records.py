@@ -56,7 +56,7 @@ class Field(ChunkedSource):
         self.records, self.field, self.path = records, path, records.path
         self.cell = records.cell + tuple(max(n, 1) for n in one.shape[1:])
         chunks = records.layout.chunks and records.layout.chunks + self.cell[len(records.cell) :]
-        self.layout = dataclasses.replace(self.layout, chunks=chunks, workspace=records.layout.workspace)
+        self.layout = dataclasses.replace(records.layout, order=self.layout.order, chunks=chunks)
 
     @contextlib.contextmanager
     def decoding(self) -> Iterator[Decoder]:

@@ -5,8 +5,7 @@ import os
 import secrets
 from pathlib import Path
 
-from outsize.storage import system
-from outsize.storage.files import sync_path
+from outsize.system.files import patiently, rename, sync_path
 
 
 class Move:
@@ -30,15 +29,15 @@ class Move:
         draft, target = self.draft, self.target
         self._has_begun = True
         if not self._replaces:
-            if not system.rename(draft, target, swap=False):
+            if not rename(draft, target, swap=False):
                 if target.exists():
                     raise FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST))
-                draft.rename(target)
+                patiently(draft.rename, target)
         elif draft.is_file() and target.is_file() and (self._link_old() or is_last):
-            draft.replace(target)
-        elif not system.rename(draft, target, swap=True):
-            target.rename(self._aside)
-            draft.rename(target)
+            patiently(draft.replace, target)
+        elif not rename(draft, target, swap=True):
+            patiently(target.rename, self._aside)
+            patiently(draft.rename, target)
         sync_path(target.parent)
 
     def _link_old(self) -> bool:
@@ -50,7 +49,7 @@ class Move:
 
     def keep(self) -> None:
         if self._aside.exists():
-            self._aside.rename(self.draft)
+            patiently(self._aside.rename, self.draft)
 
     def is_final(self) -> bool:
         """Return True if the move has replaced a file of which no copy could be kept."""
@@ -64,10 +63,10 @@ class Move:
             return
         if draft.exists():
             if not os.path.samestat(draft.stat(), self._new):  # the two were swapped
-                system.rename(draft, target, swap=True)
+                rename(draft, target, swap=True)
         elif self._link.exists():
-            self._link.replace(target)
+            patiently(self._link.replace, target)
         elif self._aside.exists() or not self._replaces:
-            target.rename(draft)
+            patiently(target.rename, draft)
         if self._aside.exists():
-            self._aside.rename(target)
+            patiently(self._aside.rename, target)

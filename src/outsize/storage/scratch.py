@@ -4,7 +4,6 @@ import contextlib
 import json
 import os
 import secrets
-import tempfile
 import threading
 import weakref
 from collections.abc import Hashable
@@ -14,22 +13,23 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from outsize.errors import StorageError, format_bytes
-from outsize.storage import boxes, system
+from outsize.storage import boxes
 from outsize.storage.base import Index
 from outsize.storage.files import PARTIAL, File, PathLike, nearest_folder, require_space, resolve, writing
 from outsize.storage.folders import LockedFolder, move_into_place, sweep
 from outsize.storage.formats import NPY_MAGIC, npy
 from outsize.storage.raw import Placement, RawSink, RawSource
+from outsize.system.files import is_in_memory, temporary_folders
+from outsize.system.libc import around_fork
 
 _PREFIX = "outsize-scratch-"
 _VERSION = 1
 
 # By process and parent. A folder goes with the last of its arrays.
 _folders: weakref.WeakValueDictionary[tuple[int, Path], LockedFolder] = weakref.WeakValueDictionary()
+_unwanted: set[Path] = set()  # Windows removes no file that is mapped, so these are tried again
 _creating = threading.Lock()
-os.register_at_fork(
-    before=_creating.acquire, after_in_parent=_creating.release, after_in_child=_creating.release
-)
+around_fork(before=_creating.acquire, after_in_parent=_creating.release, after_in_child=_creating.release)
 
 
 def _lay_out(shape: Index, dtype: DTypeLike, chunks: Index | None) -> tuple[bytes, Placement]:
@@ -84,7 +84,8 @@ class DurableArray(_WorkArray):
                     require_space(path, placement.end)
                     draft = File.create(folder.path / path.name, header, placement.end)
                     move_into_place(draft.path, path)
-        found = File.snapshot(path)
+        with writing(path, 0):
+            found = File(path, path.stat().st_size)
         if found.size != placement.end or found.read(0, len(header)) != header:
             raise StorageError(
                 f"{path} does not hold the saved array of shape {placement.shape} of {placement.dtype}: "
@@ -117,7 +118,7 @@ class Scratch:
         """Where this process's folder is made. The first use clears away those of dead processes."""
         if self._directory is None:
             directory = self._requested or _default_directory()
-            if not self.allow_tmpfs and system.is_in_memory(nearest_folder(directory)):
+            if not self.allow_tmpfs and is_in_memory(nearest_folder(directory)):
                 raise StorageError(
                     f"The scratch folder {directory} is on tmpfs, where files take up memory. "
                     "Give a scratch_dir on a disk, or allow_tmpfs=True."
@@ -130,6 +131,7 @@ class Scratch:
         """Raise a `StorageError` unless ``nbytes`` more would fit."""
         if nbytes == 0:
             return
+        _remove_unwanted()
         if self.limit is not None and self.used + nbytes > self.limit:
             raise StorageError(
                 f"Not enough scratch space: {format_bytes(nbytes)} needed, "
@@ -163,14 +165,20 @@ class Scratch:
         # Taking `folder` keeps it alive until now.
         del self._sizes[path]
         if os.getpid() == owner:
-            with contextlib.suppress(OSError):
-                path.unlink()
+            _unwanted.add(path)
+            _remove_unwanted()
+
+
+def _remove_unwanted() -> None:
+    for path in _unwanted.copy():
+        with contextlib.suppress(OSError):
+            path.unlink(missing_ok=True)
+            _unwanted.discard(path)
 
 
 def _default_directory() -> Path:
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))
-    for directory in (Path(tempfile.gettempdir()), Path("/var/tmp"), cache / "outsize"):
+    for directory in temporary_folders():
         existing = nearest_folder(directory.absolute())
-        if os.access(existing, os.W_OK) and not system.is_in_memory(existing):
+        if os.access(existing, os.W_OK) and not is_in_memory(existing):
             return directory.absolute()
     raise StorageError("Found no writable folder on a disk for scratch space. Give one as scratch_dir.")

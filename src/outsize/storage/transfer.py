@@ -5,11 +5,8 @@ together travel as one segment, gaps included, and a single NumPy copy sorts out
 Axes are given from the slowest-varying in the file to the fastest.
 """
 
-import contextlib
-import fcntl
 import math
 import mmap
-import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -18,10 +15,12 @@ from numpy.lib.array_utils import byte_bounds
 
 from outsize import meter
 from outsize.machine import SEEK
-from outsize.storage import pages, system
 from outsize.storage.base import copy_rows
 from outsize.storage.boxes import WINDOW, Slices, as_bytes, c_strides, dot, narrow, tiles
 from outsize.storage.files import read_into, write_from
+from outsize.system import pages
+from outsize.system.files import read_at, write_at
+from outsize.system.locks import WriterBar, locked
 
 LONG_RUN = 32 * 1024
 _SHORT_ROW = 64  # bytes that are never worth a system call of their own
@@ -74,17 +73,17 @@ class _Window:
     values: np.ndarray  # the wanted elements of `memory`
 
     def read(self, descriptor: int) -> None:
-        memory, length, preadv = self.memory, self.length, os.preadv
+        memory, length = self.memory, self.length
         meter.count(bytes_read=length * len(self.offsets))
         for at, offset in zip(range(0, len(memory), length), self.offsets):
-            if preadv(descriptor, [memory[at : at + length]], offset) != length:
+            if read_at(descriptor, memory[at : at + length], offset) != length:
                 read_into(descriptor, memory[at : at + length], offset)
 
     def write(self, descriptor: int) -> None:
-        memory, length, pwrite = self.memory, self.length, os.pwrite
+        memory, length = self.memory, self.length
         meter.count(bytes_written=length * len(self.offsets))
         for at, offset in zip(range(0, len(memory), length), self.offsets):
-            if pwrite(descriptor, memory[at : at + length], offset) != length:
+            if write_at(descriptor, memory[at : at + length], offset) != length:
                 write_from(descriptor, memory[at : at + length], offset)
 
 
@@ -127,32 +126,16 @@ def write_box(descriptor: int, extent: Extent, block: np.ndarray, name: str, may
     # Joining runs rewrites the gaps, which belong to other writers: those are locked out meanwhile.
     gap = SEEK // 2
     joins = may_join and extent.segments(gap) != extent.segments() and extent.segments()[1] < LONG_RUN
-    with _locked(descriptor, fcntl.LOCK_EX if joins else fcntl.LOCK_SH) as locked:
+    with locked(descriptor, is_exclusive=joins) as is_locked:
         if runs := extent.direct_runs(block):
             for memory, offset in runs:
                 write_from(descriptor, memory, offset)
             return
-        for window in _windows(extent, block, gap if joins and locked else 0):
+        for window in _windows(extent, block, gap if joins and is_locked else 0):
             if window.values.nbytes < window.length * len(window.offsets):
                 window.read(descriptor)
             narrow(block[window.place], window.values, name)
             window.write(descriptor)
-
-
-@contextlib.contextmanager
-def _locked(descriptor: int, kind: int) -> Iterator[bool]:
-    try:
-        fcntl.flock(descriptor, kind)
-        locked = True
-    except OSError as error:
-        if error.errno not in system.UNSUPPORTED:
-            raise
-        locked = False
-    try:
-        yield locked
-    finally:
-        if locked:  # closing would not do, if a child was forked meanwhile
-            fcntl.flock(descriptor, fcntl.LOCK_UN)
 
 
 def read_rows(descriptor: int, row: Extent, pitch: int, rows: np.ndarray, out: np.ndarray, name: str) -> None:
@@ -174,7 +157,7 @@ def read_rows(descriptor: int, row: Extent, pitch: int, rows: np.ndarray, out: n
         edges = [*places[firsts].tolist(), int(places[count - 1]) + span]
         meter.count(bytes_read=edges[-1])
         for low, high, offset in zip(edges, edges[1:], offsets[firsts].tolist()):
-            if os.preadv(descriptor, [memory[low:high]], offset) != high - low:
+            if read_at(descriptor, memory[low:high], offset) != high - low:
                 read_into(descriptor, memory[low:high], offset)
         narrow(every_start[places[:count] // unit], out[done : done + count], name)
         done += count
@@ -196,9 +179,9 @@ def map_rows(
     outer, span = row.segments()
     is_plain = not outer and span == pitch and out.dtype == row.dtype and out.flags.c_contiguous
     is_worth_it = _holds_huge_pages(out) or span + mmap.PAGESIZE <= _MOST_MAPPED * span
-    if not is_plain or not is_worth_it or system.WriterBar.is_scarce():
+    if not is_plain or not is_worth_it or WriterBar.is_scarce():
         return 0
-    starts, bar, done = row.offset + rows.astype(np.int64) * span, system.WriterBar(descriptor), 0
+    starts, bar, done = row.offset + rows.astype(np.int64) * span, WriterBar(descriptor), 0
     try:
         faults = pages.faults()
         for done in () if bar.is_too_late else _copy_windows(descriptor, starts, out, places):

@@ -10,6 +10,7 @@ import numpy as np
 from outsize.storage.boxes import as_bytes
 from outsize.storage.files import read_into, write_from, writing
 from outsize.storage.raw import Placement, RawSink
+from outsize.system.files import open_descriptor
 
 
 def _runs(at: Placement, corners: np.ndarray, parts: np.ndarray) -> Iterator[tuple[np.ndarray, int]]:
@@ -44,7 +45,7 @@ def update_windows(
     """
     is_kept = (corners >= 0).all(1)
     with writing(array.file.path, array.file.size), np.errstate(all="ignore"):
-        descriptor = os.open(array.file.path, os.O_RDWR)
+        descriptor = open_descriptor(array.file.path, writable=True)
         try:
             for new, offset in _runs(array.placement, corners[is_kept], np.ascontiguousarray(parts[is_kept])):
                 if combine:

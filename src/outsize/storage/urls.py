@@ -1,7 +1,15 @@
 """Telling addresses from paths."""
 
+import os
 import re
-from urllib.parse import unquote
+from typing import Any
+
+from outsize.system.files import path_of_url
+
+
+def as_text(source: Any) -> Any:
+    """Return the URL of a path object that holds one, as those of etils do, and anything else as it is."""
+    return os.fspath(source) if isinstance(source, os.PathLike) and is_url(os.fspath(source)) else source
 
 
 def is_url(source: object) -> bool:
@@ -16,9 +24,9 @@ def local_name(name: str) -> str:
     """Return the path that a ``file://`` URL stands for. Any other text is returned as it is."""
     if not name.startswith("file://"):
         return name
-    return unquote(re.sub("^file://(localhost(?=/))?", "", name), errors="surrogateescape")
+    return path_of_url(re.sub("^file://(localhost(?=/))?", "", name))
 
 
 def without_query(url: str) -> str:
-    """The address for messages, since a query may hold a secret."""
-    return url.partition("?")[0]
+    """The address for messages, since a query or a login may hold a secret."""
+    return re.sub(r"(?<=://)[^/@]*:[^/@]*@", "", url.partition("?")[0])

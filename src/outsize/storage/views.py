@@ -4,6 +4,7 @@ import bisect
 import itertools
 import math
 from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -17,7 +18,8 @@ from outsize.storage.scratch import Scratch
 class _View(Source):
     def __init__(self, parts: Sequence[Source], shape: Index, dtype: np.dtype) -> None:
         self.parts, self.shape, self.dtype, self.name = parts, tuple(shape), dtype, parts[0].name
-        self.layout = Layout(tuple(range(len(shape))), None, max(part.layout.workspace for part in parts))
+        workspace, is_remote = max(p.layout.workspace for p in parts), any(p.layout.is_remote for p in parts)
+        self.layout = Layout(tuple(range(len(shape))), None, workspace, is_remote=is_remote)
 
     def check(self) -> None:
         for part in self.parts:
@@ -65,7 +67,7 @@ class OneRow(_View):
         super().__init__([source], (1, *source.shape), source.dtype)
         own = source.layout
         order = 0, *(axis + 1 for axis in own.order)
-        self.layout = Layout(order, own.chunks and (1, *own.chunks), own.workspace)
+        self.layout = replace(self.layout, order=order, chunks=own.chunks and (1, *own.chunks))
 
     def read(self, start: Index, out: np.ndarray) -> None:
         if len(out):

@@ -5,7 +5,6 @@ once neither the record nor the run needs it. So the folder is valid at every mo
 """
 
 import contextlib
-import fcntl
 import hashlib
 import json
 import os
@@ -14,14 +13,20 @@ import secrets
 import weakref
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
 from outsize.errors import StorageError
-from outsize.storage import DurableArray, system, write_atomically
-from outsize.storage.files import PARTIAL, PathLike, reading, resolve, sync_path, writing
+from outsize.storage import DurableArray, write_atomically
+from outsize.storage.files import PARTIAL, PathLike, reading, resolve, writing
 from outsize.storage.folders import sweep
+from outsize.system.files import sync_path
+from outsize.system.libc import UNSUPPORTED
+from outsize.system.locks import try_lock
+
+if TYPE_CHECKING:
+    from filelock import BaseFileLock
 
 Record = dict[str, Any]
 
@@ -84,33 +89,22 @@ class CheckpointDirectory:
         self._recorded.update(self.saved["files"] if self.saved else ())
         self._remove_unrecorded()
 
-    def _take_lock(self) -> int:
-        while True:
-            with contextlib.ExitStack() as cleanup:
-                descriptor = os.open(self.folder / _LOCK, os.O_RDWR | os.O_CREAT, 0o666)
-                cleanup.callback(os.close, descriptor)
-                try:
-                    fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                except OSError as error:
-                    if error.errno in system.UNSUPPORTED:
-                        cause = "is on a file system without locks, so two runs could mix their states"
-                    elif isinstance(error, BlockingIOError):
-                        cause = "is in use by a run that is still alive"
-                    else:
-                        raise
-                    raise StorageError(
-                        f"The resume folder {self.folder} {cause}. Give another folder."
-                    ) from None
-                with contextlib.suppress(FileNotFoundError):  # its last holder may have just removed it
-                    if os.path.samestat(os.fstat(descriptor), (self.folder / _LOCK).stat()):
-                        cleanup.pop_all()
-                        return descriptor
+    def _take_lock(self) -> "BaseFileLock":
+        try:
+            if lock := try_lock(self.folder / _LOCK):
+                return lock
+            cause = "is in use by a run that is still alive"
+        except OSError as error:
+            if error.errno not in UNSUPPORTED:
+                raise
+            cause = "is on a file system without locks, so two runs could mix their states"
+        raise StorageError(f"The resume folder {self.folder} {cause}. Give another folder.")
 
     def _release_lock(self) -> None:
         self._owner = None
         with contextlib.suppress(OSError):
             (self.folder / _LOCK).unlink()
-        os.close(self._lock)
+        self._lock.release()
 
     def __enter__(self) -> Self:
         return self

@@ -18,7 +18,7 @@ import numpy as np
 
 from outsize import meter
 from outsize.errors import OutsizeError, format_bytes
-from outsize.external.base import Stage
+from outsize.external.base import ExternalOp, Stage
 from outsize.ir.graph import Value
 from outsize.planner.locations import Medium
 from outsize.planner.plan import ExternalStep, Pass, Plan
@@ -73,7 +73,9 @@ class DaskBackend:
     ) -> None:
         self._local.begin(plan, inputs, sinks, scratch, folder)
         self._scratch, self._buffer, self._small = scratch, plan.machine.buffer, splitting.small_bytes(plan)
-        self._task_id = TaskId(uuid.uuid4().hex, 0, plan.budget, self._workers.most_threads)
+        self._task_id = TaskId(
+            uuid.uuid4().hex, 0, plan.budget, self._workers.most_threads, plan.request_bytes
+        )
         self._remote = {step for step in plan.all_steps() if splitting.is_remote(step, self._small)}
         for step in plan.all_steps():
             if isinstance(step, Pass) and step not in self._remote and step.touched > self._small:
@@ -121,6 +123,9 @@ class DaskBackend:
 
     def medium(self, value: Value, planned: Medium) -> Medium:
         return Medium.DISK if planned is Medium.MEMORY and value.nbytes > self._small else planned
+
+    def operation(self, step: ExternalStep) -> ExternalOp:
+        return step.op.divided() if step in self._remote else step.op
 
     def run_tiles(
         self,

@@ -11,6 +11,7 @@ from outsize.planner.keeping import keep_nothing
 from outsize.planner.plan import Branch, ExternalStep, HostLoop, LoopBody, Pass, Plan, Step
 
 _TASKS_PER_THREAD = 8  # so that threads end together, and a lost task is a small loss
+_STAGE_TASKS_PER_THREAD = 4  # fewer, since some operations have hundreds of short stages
 _SHORTEST_TASK = 0.05  # seconds, beside which Dask's own work on a task is small
 
 
@@ -53,7 +54,7 @@ def tile_ranges(step: Pass, threads: int) -> list[range]:
 
 def task_ranges(stage: Stage, threads: int) -> list[range]:
     """Return the tasks of a stage that each of Dask's tasks runs."""
-    count = min(stage.tasks, threads)
+    count = min(stage.tasks, _STAGE_TASKS_PER_THREAD * threads)
     return [range(i * stage.tasks // count, (i + 1) * stage.tasks // count) for i in range(count)]
 
 
@@ -77,7 +78,7 @@ def with_places(plan: Plan, threads: int, small: int) -> Plan:
         if isinstance(step, ExternalStep):
             tasks = sum(
                 len(task_ranges(s, threads))
-                for s in step.op.stages(step.inputs, step.outputs, step.task_memory)
+                for s in step.op.divided().stages(step.inputs, step.outputs, step.task_memory)
             )
         else:
             assert isinstance(step, Pass)

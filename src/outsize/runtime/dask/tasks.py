@@ -21,9 +21,10 @@ from outsize.runtime.dask.export import ExportedKernels, receive
 from outsize.runtime.grid import TileGrid
 from outsize.runtime.kernels.base import KernelSet
 from outsize.runtime.state import PartialResult, TileState
-from outsize.runtime.system import Trimmer
 from outsize.runtime.tile_loop import TileLoop
 from outsize.storage import Layout, Sink, Source
+from outsize.storage.remote import requests
+from outsize.system.resources import Trimmer
 
 _REMEMBERED_CALLS = 256
 
@@ -35,6 +36,7 @@ class TaskId(NamedTuple):
     step: int
     budget: int  # for each thread
     threads: int  # how many of a worker's threads have such a budget
+    request_bytes: int  # the part of it that is for requests to remote arrays
 
 
 class BufferedSink(Sink):
@@ -158,7 +160,11 @@ class _Task:
 
 @contextlib.contextmanager
 def _task(spec: TaskSpec, operands: Sequence[Source]) -> Iterator[_Task]:
-    with meter.metering() as counts, (task := _Task(spec, counts)).call.slots:
+    with (
+        meter.metering() as counts,
+        (task := _Task(spec, counts)).call.slots,
+        requests.holding(spec.task_id.request_bytes),
+    ):
         with _lock:
             task.call.running += 1
         try:

@@ -48,9 +48,11 @@ class Workers:
 
     def share(self, budget: int | None) -> int:
         """The budget of each thread, from that of a worker or else from the workers' limits."""
-        if budget is not None:
-            return max(budget // self.most_threads, 1)
-        return min(_safe_share(worker["memory_limit"], worker["nthreads"]) for worker in self.known.values())
+        limits = [(worker["memory_limit"], worker["nthreads"]) for worker in self.known.values()]
+        if budget is None:
+            return min(_safe_share(*pair) for pair in limits)
+        most = min((_most(limit) for limit, _ in limits if limit), default=budget)
+        return max(min(budget, most) // self.most_threads, 1)
 
     def slots(self) -> list[str]:
         """The address of each worker that is alive, once for each of its threads, in turns."""
@@ -109,6 +111,11 @@ def platform_of(software: Software) -> str:
 
 def _safe_share(limit: int | None, threads: int) -> int:
     return max(limit // 2 - _RUNTIME, limit // 8) // threads if limit else _UNLIMITED
+
+
+def _most(limit: int) -> int:
+    """Dask pauses a worker at 80% of its limit."""
+    return max(limit * 4 // 5 - _RUNTIME, limit // 8)
 
 
 async def _answer(call: bytes) -> Any:

@@ -6,7 +6,7 @@ A program uses few formats, so each is imported when a file of its kind is first
 import importlib
 from types import ModuleType
 
-from outsize.storage.files import File
+from outsize.storage.remote.ranges import AnyFile
 
 # By suffix. Each has `can_name`, and all but Zarr have `create`.
 WRITERS = {
@@ -16,6 +16,7 @@ WRITERS = {
     ".h5": "hdf5.writer",
     ".hdf5": "hdf5.writer",
 }
+BY_RANGES = ("npy", "safetensors", "hdf5.reader")  # the readers that take a remote file
 NPY_MAGIC = b"\x93NUMPY"
 ZIP_MEMBER = b"PK\3\4"
 
@@ -40,13 +41,13 @@ def writer(suffix: str) -> ModuleType:
     return importlib.import_module(f"{__name__}.{WRITERS[suffix]}")
 
 
-def reader(file: File) -> ModuleType | None:
+def reader(file: AnyFile) -> ModuleType | None:
     """The module whose `read_contents` suits the file's signature, if it has one that we know."""
     name = _identify(file)
     return importlib.import_module(f"{__name__}.{name}") if name else None
 
 
-def _identify(file: File) -> str | None:
+def _identify(file: AnyFile) -> str | None:
     lead = file.read(0, 9)
     if lead.startswith(NPY_MAGIC):
         return "npy"
@@ -69,7 +70,7 @@ def _identify(file: File) -> str | None:
     return None
 
 
-def unread_format(file: File) -> str | None:
+def unread_format(file: AnyFile) -> str | None:
     """The name of a well-known format that Outsize does not read, and of a library that does."""
     return next((name for at, mark, name in _UNREAD if file.read(at, len(mark)) == mark), None)
 

@@ -28,7 +28,8 @@ from outsize.storage.contents import (
 )
 from outsize.storage.files import File
 from outsize.storage.formats import NPY_MAGIC
-from outsize.storage.raw import Placement, RawSink, RawSource
+from outsize.storage.raw import Placement, RawSink
+from outsize.storage.remote.ranges import AnyFile, plain_source
 
 MAX_HEADER = 256 * 1024
 
@@ -87,7 +88,7 @@ def fields(whole: Placement, key: str | None = None) -> Iterator[tuple[str | Non
         yield from fields(field, name if key is None else f"{key}/{name}")
 
 
-def open_array(file: File, placement: Placement, name: str) -> Source:
+def open_array(file: AnyFile, placement: Placement, name: str) -> Source:
     if placement.dtype in (np.dtype("V1"), np.dtype("V2")) and not boxes.is_extension(placement.dtype):
         raise NotNumeric(
             f"{name} holds {placement.dtype}: .npy does not record bfloat16 or float8. "
@@ -95,16 +96,16 @@ def open_array(file: File, placement: Placement, name: str) -> Source:
         )
     require_numeric(placement.dtype, name)
     checked_shape(placement.shape, placement.dtype.itemsize, name)
-    return RawSource(file, placement, name)
+    return plain_source(file, placement, name)
 
 
-def _contents(file: File, whole: Placement) -> Contents:
+def _contents(file: AnyFile, whole: Placement) -> Contents:
     return Contents(
         {key: functools.partial(open_array, file, at, describe(file.path, key)) for key, at in fields(whole)}
     )
 
 
-def read_contents(file: File, options: Options) -> Contents:
+def read_contents(file: AnyFile, options: Options) -> Contents:
     return _contents(file, parse_header(file.read, str(file.path)))
 
 
@@ -115,7 +116,7 @@ def parse_dtype(dtype: Any) -> np.dtype:
         raise StorageError(f"dtype={dtype!r} is not a dtype. Give one such as 'float32' or '>i2'.") from error
 
 
-def read_headerless(file: File, dtype: Any, shape: Any, offset: int) -> Contents:
+def read_headerless(file: AnyFile, dtype: Any, shape: Any, offset: int) -> Contents:
     """Raw binary: the data of an .npy file in C order, with the header's facts given by the user."""
     dtype = parse_dtype(dtype)
     if dtype.names is None:

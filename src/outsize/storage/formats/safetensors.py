@@ -16,6 +16,7 @@ from outsize.storage.chunked import StreamSource
 from outsize.storage.contents import (
     MAX_JSON,
     Contents,
+    LeftOut,
     NotNumeric,
     Options,
     Spec,
@@ -26,8 +27,9 @@ from outsize.storage.contents import (
     parse_json,
     text_items,
 )
-from outsize.storage.files import File, resolve
-from outsize.storage.raw import Placement, RawSink, RawSource
+from outsize.storage.files import File, is_stray, resolve
+from outsize.storage.raw import Placement, RawSink
+from outsize.storage.remote.ranges import AnyFile, plain_source
 
 DTYPES: dict[str, np.dtype] = {
     "BOOL": np.dtype(bool),
@@ -46,7 +48,7 @@ _CODES = {dtype: code for code, dtype in DTYPES.items()}
 _METADATA = "__metadata__"
 
 
-def read_contents(file: File, options: Options) -> Contents:
+def read_contents(file: AnyFile, options: Options) -> Contents:
     length = int.from_bytes(file.read(0, 8), "little")
     if length > MAX_JSON:
         raise damaged(file.path, f"it claims a header of {length} bytes, and the limit is {MAX_JSON}")
@@ -64,7 +66,7 @@ def read_contents(file: File, options: Options) -> Contents:
     return Contents(arrays, text_items(metadata), is_shard=True)
 
 
-def _check_offsets(header: dict[str, Any], file: File, data_start: int) -> None:
+def _check_offsets(header: dict[str, Any], file: AnyFile, data_start: int) -> None:
     """The tensors must cover the data exactly, as the format demands: it has no other checksum."""
     for key, entry in header.items():
         match entry:
@@ -82,9 +84,11 @@ def _check_offsets(header: dict[str, Any], file: File, data_start: int) -> None:
         raise damaged(file.path, f"it {cause}, with {file.size} bytes where {data_start + end} are described")
 
 
-def _open_tensor(file: File, data_start: int, entry: dict[str, Any], name: str) -> Source:
+def _open_tensor(file: AnyFile, data_start: int, entry: dict[str, Any], name: str) -> Source:
     code, (low, high) = entry["dtype"], entry["data_offsets"]
     if code == "F4":
+        if not isinstance(file, File):
+            raise LeftOut(f"{name} holds 4-bit floats, which are not read by URL. Download the file first.")
         shape = checked_shape(entry["shape"], 1, name)
         if math.prod(shape) != 2 * (high - low):
             raise damaged(name, f"shape {shape} of F4 does not take {high - low} bytes")
@@ -95,10 +99,10 @@ def _open_tensor(file: File, data_start: int, entry: dict[str, Any], name: str) 
     shape = checked_shape(entry["shape"], DTYPES[code].itemsize, name)
     if math.prod(shape) * DTYPES[code].itemsize != high - low:
         raise damaged(name, f"shape {shape} of {code} does not take {high - low} bytes")
-    return RawSource(file, Placement.dense(data_start + low, shape, DTYPES[code]), name)
+    return plain_source(file, Placement.dense(data_start + low, shape, DTYPES[code]), name)
 
 
-def _read_nibbles(file: File, first: int, count: int) -> np.ndarray:
+def _read_nibbles(file: AnyFile, first: int, count: int) -> np.ndarray:
     """Half bytes of the file, the low half first, each in a byte of its own."""
     pairs = np.frombuffer(file.read(first // 2, (first % 2 + count + 1) // 2), np.uint8)
     return np.stack([pairs & 15, pairs >> 4], axis=1).ravel()[first % 2 :]
@@ -106,7 +110,10 @@ def _read_nibbles(file: File, first: int, count: int) -> np.ndarray:
 
 def read_folder(folder: Path, options: Options) -> Contents | None:
     """The checkpoint in a folder: by its index, or else all its safetensors files. None if it has neither."""
-    indexes, shards = sorted(folder.glob("*.safetensors.index*.json")), sorted(folder.glob("*.safetensors"))
+    indexes, shards = (
+        sorted(path for path in folder.glob(pattern) if not is_stray(path.name))
+        for pattern in ("*.safetensors.index*.json", "*.safetensors")
+    )
     if len(indexes) > 1:
         raise StorageError(f"{folder} holds several checkpoints. Open one of {[p.name for p in indexes]}.")
     if indexes:
@@ -136,7 +143,7 @@ def read_index(index: Path, options: Options) -> Contents:
         if (
             not isinstance(shard, str)
             or not shard.isprintable()
-            or shard[:1] == "/"
+            or Path(shard).anchor
             or ".." in Path(shard).parts
         ):
             raise damaged(index, f"the shard {shard!r} is not a file in the checkpoint's folder")

@@ -5,8 +5,6 @@ HDF5 makes up whatever it does not find in them, so they are looked at on openin
 
 import contextlib
 import itertools
-import os
-import resource
 import threading
 from collections.abc import Iterator
 from pathlib import Path
@@ -16,6 +14,7 @@ from outsize.errors import StorageError
 from outsize.storage.contents import damaged
 from outsize.storage.files import File, resolve
 from outsize.storage.formats.hdf5.library import load_h5py, opened
+from outsize.system.files import free_descriptors
 
 _SPARE_DESCRIPTORS = 32  # for what other threads open meanwhile
 _holding_sources = threading.RLock()
@@ -77,9 +76,7 @@ def _numbered_files(pattern: str, holder: Path, name: str) -> Iterator[File]:
 def descriptors_for(count: int, name: str) -> Iterator[None]:
     """Make sure that the library can hold ``count`` source files open, or it would fill in for some."""
     with _holding_sources:
-        limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
-        free = limit - len(os.listdir("/dev/fd"))
-        if limit != resource.RLIM_INFINITY and count + _SPARE_DESCRIPTORS > free:
+        if (free := free_descriptors(count + _SPARE_DESCRIPTORS)) < count + _SPARE_DESCRIPTORS:
             raise StorageError(
                 f"{name} is a virtual dataset that needs its {count} files open at once, and this process "
                 f"may open {max(free - _SPARE_DESCRIPTORS, 0)} more. Raise the limit with ulimit -n, "

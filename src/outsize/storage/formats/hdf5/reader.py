@@ -3,10 +3,12 @@
 import contextlib
 import dataclasses
 import functools
+import itertools
 import posixpath
 import warnings
 import zlib
 from collections.abc import Callable, Hashable, Iterator
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -33,7 +35,10 @@ from outsize.storage.files import File, resolve
 from outsize.storage.formats.hdf5 import virtual
 from outsize.storage.formats.hdf5.backing import backing_files, descriptors_for, source_dataset
 from outsize.storage.formats.hdf5.library import OPEN_FILE, load_h5py, opened
-from outsize.storage.raw import Placement, RawSource
+from outsize.storage.formats.hdf5.remote import ChunkIndex
+from outsize.storage.raw import Placement
+from outsize.storage.remote.filesystems import RemoteFile, RemoteStream
+from outsize.storage.remote.ranges import AnyFile, plain_source
 
 _DEFLATE, _SHUFFLE, _FLETCHER32 = 1, 2, 3
 _COMPOUND, _ARRAY = 6, 10  # classes of types
@@ -43,7 +48,7 @@ _BARE_DIMENSION = b"This is a netCDF dimension but not a netCDF variable"
 _RENAMED = "_nc4_non_coord_"  # NetCDF-4's prefix for a variable that shares its name with a dimension
 
 
-def read_contents(file: File, options: Options) -> Contents:
+def read_contents(file: AnyFile, options: Options) -> Contents:
     with opened(file, file.path) as root:
         key = options.key or ""
         direct = key and isinstance(root.get(key), load_h5py().Dataset) and not _is_dimension(root[key])
@@ -62,6 +67,8 @@ def read_contents(file: File, options: Options) -> Contents:
         with opened(file, describe(file.path, key)) as root:
             dataset = follow_link(root, fields[key][0], describe(file.path, key))
             linked = dataset.file != root
+            if isinstance(file, RemoteFile):
+                _require_inside(root, fields[key][0], describe(file.path, key))
             holder = File.snapshot(resolve(dataset.file.filename)) if linked else file
             return open_dataset(holder, dataset, describe(file.path, key), options, fields[key][1])
 
@@ -78,6 +85,14 @@ def read_contents(file: File, options: Options) -> Contents:
         metadata,
         {key: functools.partial(label, key) for key in paths},
     )
+
+
+def _require_inside(root: Any, path: str, name: str) -> None:
+    """Refuse what a remote file takes from others, which the library would look for in the same file."""
+    dataset, steps = root[path], itertools.accumulate(path.split("/"), posixpath.join)
+    is_linked = any(isinstance(root.get(step, getlink=True), load_h5py().ExternalLink) for step in steps)
+    if is_linked or dataset.file != root or dataset.is_virtual or dataset.external:
+        raise LeftOut(f"{name} takes its values from other files. Open those, or download them all.")
 
 
 def _fields(dataset: Any) -> list[records.Path]:
@@ -151,36 +166,44 @@ def list_datasets(root: Any, name: object) -> Iterator[tuple[str, str]]:
                 pending.append((f"{prefix}{member}/", (*lineage, node)))
 
 
-def open_dataset(file: File, dataset: Any, name: str, options: Options, field: records.Path = ()) -> Source:
+def open_dataset(
+    file: AnyFile, dataset: Any, name: str, options: Options, field: records.Path = ()
+) -> Source:
     if dataset.shape is not None and dataset.id.get_type().get_class() in (_COMPOUND, _ARRAY):
         with contextlib.suppress(TypeError, ValueError):  # a type that NumPy lacks, which is named below
             if records.is_record(dataset.dtype):
-                return records.Field(_Dataset(file, dataset, dataset.dtype, name, False), field, name)
+                return records.Field(_chunked(file, dataset, dataset.dtype, name, False), field, name)
     return decode(_open_stored(file, dataset, name, {}), dataset, options)
 
 
-def _open_stored(file: File, dataset: Any, name: str, parts: dict[Hashable, Source | None]) -> Source:
+def _open_stored(file: AnyFile, dataset: Any, name: str, parts: dict[Hashable, Source | None]) -> Source:
     """Open a dataset's stored numbers. ``parts`` has virtual datasets' sources, or None while they open."""
 
-    def open_part(file_name: str, key: str) -> Source:
-        entry = resolve(file.path), file_name, key
+    def open_part(path: Path, file_name: str, key: str) -> Source:
+        entry = resolve(path), file_name, key
         if entry not in parts:
             parts[entry] = None
-            with source_dataset(file_name, key, file.path, name) as (holder, source):
+            with source_dataset(file_name, key, path, name) as (holder, source):
                 parts[entry] = _open_stored(holder, source, describe(holder.path, key), parts)
         if (part := parts[entry]) is None:
             raise damaged(name, "it is a virtual dataset that takes its values from itself")
         return part
 
     dtype = numeric_dtype(dataset, name)
-    if dataset.is_virtual and (followed := virtual.follow(file, dataset, dtype, name, open_part)):
-        return followed
+    if dataset.is_virtual and isinstance(file, File):
+        followed = virtual.follow(file, dataset, dtype, name, functools.partial(open_part, file.path))
+        if followed:
+            return followed
     # A type with unusual padding or precision shows in NumPy as the nearest usual one.
     plain = dataset.id.get_type() == load_h5py().h5t.py_create(dataset.dtype, logical=True)
     offset = dataset.id.get_offset()
     if plain and offset is not None and 0 < dataset.id.get_storage_size() == dataset.nbytes:
-        return RawSource(file, Placement.dense(offset, dataset.shape, dtype), name)
-    return _Dataset(file, dataset, dtype, name, plain)
+        return plain_source(file, Placement.dense(offset, dataset.shape, dtype), name)
+    return _chunked(file, dataset, dtype, name, plain)
+
+
+def _chunked(file: AnyFile, dataset: Any, dtype: np.dtype, name: str, plain: bool) -> ChunkedSource:
+    return (_Dataset if isinstance(file, File) else _RemoteDataset)(file, dataset, dtype, name, plain)
 
 
 def numeric_dtype(dataset: Any, name: str) -> np.dtype:
@@ -203,9 +226,10 @@ def decode(stored: Source, dataset: Any, options: Options) -> Source:
 class _Dataset(ChunkedSource):
     may_hold_records = True
 
-    def __init__(self, file: File, dataset: Any, dtype: np.dtype, name: str, plain: bool) -> None:
+    def __init__(self, file: AnyFile, dataset: Any, dtype: np.dtype, name: str, plain: bool) -> None:
         super().__init__(dataset.shape, dtype, dataset.chunks, name)
-        self.file, self.path, self.inner_path = file, file.path, dataset.name
+        self.file, self.inner_path = file, dataset.name
+        self.path = file.path if isinstance(file, File) else None
         self.chunks, self.stored_dtype = dataset.chunks, dtype
         properties = dataset.id.get_create_plist()
         self.filters = [properties.get_filter(k)[0] for k in range(properties.get_nfilters())]
@@ -215,22 +239,25 @@ class _Dataset(ChunkedSource):
             and boxes.count_bytes(self.chunks, dtype) >= _SMALL_CHUNK
         )
         cells = 2 * boxes.count_bytes(self.cell, dtype) if self.inflates else self.layout.workspace
-        self.others = backing_files(dataset, file.path, name)
+        self.others = backing_files(dataset, self.path, name) if self.path else []
         open_files = 1 + len(self.others) if dataset.is_virtual else 1
         self.layout = dataclasses.replace(self.layout, workspace=cells + open_files * OPEN_FILE)
 
     @contextlib.contextmanager
     def decoding(self) -> Iterator[Decoder]:
         with contextlib.ExitStack() as held, opened(self.file, self.name) as root:
-            for code in self.filters:
-                if not load_h5py().h5z.filter_avail(code):
-                    optional("hdf5plugin", f"{self.name}, with its HDF5 filter {code},")
-            dataset = root[self.inner_path]
+            dataset = self._dataset_in(root)
             if dataset.is_virtual:
                 held.enter_context(descriptors_for(len(self.others), self.name))
             yield functools.partial(self._decode, dataset)
         for other in self.others:
             other.check()
+
+    def _dataset_in(self, root: Any) -> Any:
+        for code in self.filters:
+            if not load_h5py().h5z.filter_avail(code):
+                optional("hdf5plugin", f"{self.name}, with its HDF5 filter {code},")
+        return root[self.inner_path]
 
     def _decode(self, dataset: Any, start: Shape, size: Shape) -> np.ndarray:
         if not self.inflates:
@@ -272,7 +299,27 @@ class _Dataset(ChunkedSource):
             file.check()
 
     def identity(self) -> Hashable:
-        return str(self.path), self.inner_path, *(file.stamp for file in (self.file, *self.others))
+        return str(self.file.path), self.inner_path, *(file.stamp for file in (self.file, *self.others))
+
+
+class _RemoteDataset(_Dataset):
+    file: RemoteFile
+
+    def __init__(self, file: AnyFile, dataset: Any, dtype: np.dtype, name: str, plain: bool) -> None:
+        super().__init__(file, dataset, dtype, name, plain)
+        self.index = self.chunks and ChunkIndex(self.shape, self.chunks)
+        workspace = self.layout.workspace + 2 * boxes.count_bytes(self.cell, dtype)
+        self.layout = dataclasses.replace(self.layout, workspace=workspace, is_remote=True)
+
+    @contextlib.contextmanager
+    def decoding(self) -> Iterator[Decoder]:
+        def decode(start: Shape, size: Shape) -> np.ndarray:
+            with self.index.fetched(stream, dataset, start, size) if self.index else contextlib.nullcontext():
+                return self._decode(dataset, start, size)
+
+        with opened(self.file, self.name, stream := RemoteStream(self.file)) as root:
+            dataset = self._dataset_in(root)
+            yield decode
 
 
 def _inflate_exactly(data: bytes, length: int) -> np.ndarray | None:

@@ -9,14 +9,15 @@ from typing import Any
 import numpy as np
 
 from outsize import meter
-from outsize.storage import boxes, system
+from outsize.storage import boxes
 from outsize.storage.base import Index, Sink
 from outsize.storage.chunked import plan_cells
 from outsize.storage.contents import Spec, check_path_keys
-from outsize.storage.files import File, sync_path, write_from, writing
+from outsize.storage.files import File, write_from, writing
 from outsize.storage.formats import npy
 from outsize.storage.formats.hdf5.library import OPEN_FILE, load_h5py
 from outsize.storage.raw import WRITE_BEHIND, Placement, RawSink
+from outsize.system.files import allocate, sync_path, write_behind
 
 can_name = npy.can_name
 
@@ -69,7 +70,7 @@ def create(path: Path, specs: dict[str, Spec], metadata: dict[str, str]) -> list
             offsets[key] = dataset.id.get_offset() if dataset.size else 0  # None if it has chunks
     file = File(path, path.stat().st_size)
     with open(path, "r+b") as stream:
-        system.allocate(stream.fileno(), file.size)
+        allocate(stream.fileno(), file.size)
     return [
         _ChunkedSink(file, key, specs[key])
         if offset is None
@@ -107,7 +108,7 @@ class _ChunkedSink(Sink):
             self._unsent += block.nbytes
             if self._unsent >= WRITE_BEHIND:
                 self._unsent = 0
-                system.write_behind(root.id.get_vfd_handle())
+                write_behind(root.id.get_vfd_handle())
 
     def sync(self) -> None:
         with writing(self.file.path, self.file.size):

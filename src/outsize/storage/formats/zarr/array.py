@@ -2,10 +2,12 @@
 
 import contextlib
 import dataclasses
+import functools
 import importlib.util
 import itertools
 import json
 import math
+import warnings
 from collections.abc import Hashable, Iterator
 from typing import Any
 
@@ -17,6 +19,7 @@ from outsize.storage.base import Index
 from outsize.storage.boxes import Shape, Slices
 from outsize.storage.chunked import CELL, BlockCopy, ChunkedSource, Decoder
 from outsize.storage.contents import (
+    MAX_MEMBERS,
     LeftOut,
     Options,
     damaged,
@@ -27,11 +30,13 @@ from outsize.storage.contents import (
 from outsize.storage.files import changed, reading
 from outsize.storage.formats.zarr import stores
 from outsize.storage.formats.zarr.plain import Deliver, PlainChunks
-from outsize.storage.formats.zarr.stores import Folder, Remote, Store, brief, chunk_key
+from outsize.storage.formats.zarr.remote import FAILURES, Hosted, Mounted, Remote, is_refusal
+from outsize.storage.formats.zarr.stores import Folder, Store, brief, chunk_key
 
 _CHECKED_CHUNKS = 256  # by `check`; each read looks at its own
 _INDEX_ENTRY = 16  # a shard's index has an offset and a length for each chunk
 _MOST_INDICES = 5
+_SURVEYED_CHUNKS = 4096  # an array of no more has each one looked at when it is opened
 
 
 class ZarrNode:
@@ -78,6 +83,7 @@ def grid_indices(ranges: list[range]) -> Iterator[Shape]:
 class StoredArray(ChunkedSource):
     may_hold_records = True
     plain: PlainChunks | None = None
+    absent: frozenset[str] = frozenset()
 
     def __init__(self, node: ZarrNode, shape: Shape, dtype: np.dtype, grid: Shape, options: Options) -> None:
         self.node, self.store, self.grid = node, node.store, grid  # the grid is of shards, if there are any
@@ -100,9 +106,11 @@ class StoredArray(ChunkedSource):
             if isinstance(error, StorageError) and importlib.util.find_spec("zarr") is None:
                 raise
             _require_codecs(node)
-        super().__init__(
-            shape, dtype, chunks, self.name, 4 * CELL if isinstance(self.store, Remote) else CELL
-        )
+        target = CELL
+        if isinstance(self.store, Hosted) and (isinstance(self.store, Mounted) or not self.spec):
+            chunks, target = grid, 0  # a cell is one request
+        super().__init__(shape, dtype, chunks, self.name, target)
+        self.layout = dataclasses.replace(self.layout, is_remote=isinstance(self.store, Hosted))
         self._keep_indices(chunks or ())
 
         self.since = 0
@@ -111,10 +119,28 @@ class StoredArray(ChunkedSource):
             self.plain = PlainChunks.of(self.path, node.metadata, grid, dtype) if self.spec else None
             if self.plain:
                 self.layout = dataclasses.replace(self.layout, workspace=self.plain.workspace)
-            # A file server's clock may be ahead of ours. These files are the likeliest to be the newest.
-            last = chunk_key(node.metadata, [max(n - 1, 0) // chunk for n, chunk in zip(shape, grid)])
-            self.since = max(options.moment, self.store.last_change([".", node.key, last]))
+            self._survey(self.store, options.moment)
         self.version = self.store.version([node.key])
+
+    def _survey(self, folder: Folder, moment: int) -> None:
+        """Find the time after which a file counts as changed, and if that is cheap, the absent chunks.
+
+        A file server's clock may be ahead of ours. A few files tell that, and then all must be looked at.
+        """
+        every = functools.partial(self._keys, [0] * len(self.shape), self.shape)
+        last = [max(n - 1, 0) // chunk for n, chunk in zip(self.shape, self.grid)]
+        likeliest = [".", "c", self.node.key, chunk_key(self.node.metadata, last)]
+        self.since = max(moment, *filter(None, folder.change_times(likeliest)), 0)
+        count = math.prod(n + 1 for n in last)
+        if count <= _SURVEYED_CHUNKS:
+            times = dict(zip(every(), folder.change_times(every())))
+            self.absent = frozenset(key for key, time in times.items() if time is None)
+            self.since = max(self.since, *filter(None, times.values()), 0)
+        elif self.since > moment:
+            self.since = max(
+                self.since,
+                max(filter(None, folder.change_times(itertools.islice(every(), MAX_MEMBERS))), default=0),
+            )
 
     def _keep_indices(self, chunks: Shape) -> None:
         """Cache the index of a shard of many small chunks, which would be read again for each cell."""
@@ -174,7 +200,7 @@ class StoredArray(ChunkedSource):
                 raise
             raise self._corrupt(error) from error
         finally:
-            self.store.check_unchanged(self._keys(start, size), self.since)
+            self.store.check_unchanged(self._keys(start, size), self.since, self.absent)
         if not is_there:
             deliver(start, np.broadcast_to(self._decode(start, (1,) * len(size)), size))
 
@@ -185,26 +211,69 @@ class StoredArray(ChunkedSource):
         try:
             return self._decode_fast(start, size) if self.spec else self._decode_any(start, size)
         finally:  # a change also explains a failure better than its own message
-            self.store.check_unchanged(self._keys(start, size), self.since)
+            self.store.check_unchanged(self._keys(start, size), self.since, self.absent)
 
     def _decode_fast(self, start: Shape, size: Shape) -> np.ndarray:
         def begin(context: Any) -> Any:
             return stores.open_array(self.spec, context)[boxes.slices(start, size)].read()
 
         try:
+            if isinstance(self.store, Mounted):
+                array = self.store.staged(self.spec or "", self._keys(start, size))
+                return np.asarray(array[boxes.slices(start, size)].read().result())
             return np.asarray(self.store.wait(begin, self.layout.workspace))
-        except (ValueError, OSError) as error:
+        except FAILURES as error:
             if str(error).startswith("NOT_FOUND") and not self.fills:
-                raise self._absent(brief(error)) from error
-            raise self._corrupt(error) from error
+                raise self._absent(self._told(error)) from None
+            if not self._stands_for_absence(error):
+                raise self._corrupt(error) from None
+        fill = stores.open_array(self.spec, stores.shared_context()).fill_value
+        values, parts = (
+            np.full(size, 0 if fill is None else fill, self.dtype),
+            [*boxes.cut(start, size, self.grid)],
+        )
+        if len(parts) == 1:
+            self._note_refused(next(self._keys(start, size)))
+            return values
+        for corner, place in parts:
+            values[place] = self._decode_fast(corner, values[place].shape)
+        return values
+
+    def _stands_for_absence(self, error: Exception) -> bool:
+        """Return True if a chunk was refused by a server that refuses absent keys, and still serves us."""
+        store = self.store
+        is_hidden = isinstance(store, Remote) and is_refusal(error) and store.hides_absence
+        return is_hidden and store.document(self.node.key) is not None
+
+    def _note_refused(self, key: str) -> None:
+        if not self.fills:
+            raise self._absent(f"{key}, which the server refuses")
+        warnings.warn(
+            f"The server of {self.name} refuses some chunks, as it does any key that is absent. They are "
+            "read as the fill value. If none should be absent, open it with missing_chunks='error'.",
+            stacklevel=1,
+        )
+
+    def _told(self, error: Exception) -> str:
+        return self.store.address.scrubbed(brief(error)) if isinstance(self.store, Hosted) else brief(error)
 
     def _corrupt(self, error: Exception) -> StorageError:
         return StorageError(
-            f"A chunk of {self.name} is corrupt or out of reach: {brief(error)}. Try again, or restore it."
+            f"A chunk of {self.name} is corrupt or out of reach: {self._told(error)}. "
+            "Try again, or restore it."
         )
 
+    def _get(self, key: str) -> bytes | None:
+        try:
+            return self.store.get(key)
+        except StorageError as error:
+            if not self._stands_for_absence(error):
+                raise
+        self._note_refused(key)
+        return None
+
     def _decode_any(self, start: Shape, size: Shape) -> np.ndarray:
-        chunks = {key: self.store.get(key) for key in self._keys(start, size)}
+        chunks = {key: self._get(key) for key in self._keys(start, size)}
         if absent := [key for key, data in chunks.items() if data is None and not self.fills]:
             raise self._absent(absent[0])
         with parsing(f"{self.name}, in or near the chunk {next(iter(chunks))},"):
@@ -220,7 +289,7 @@ class StoredArray(ChunkedSource):
         if self.store.version([self.node.key]) != self.version:
             raise changed(self.name, "changed" if self.store.document(self.node.key) else "deleted")
         first = itertools.islice(self._keys([0] * len(self.shape), self.shape), _CHECKED_CHUNKS)
-        self.store.check_unchanged(first, self.since)
+        self.store.check_unchanged(first, self.since, self.absent)
 
     def identity(self) -> Hashable:
         return self.name, self.version, self.store.version(self._keys([0] * len(self.shape), self.shape))

@@ -5,8 +5,9 @@ import dataclasses
 import functools
 import itertools
 import json
+import math
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -33,9 +34,12 @@ from outsize.storage.contents import (
 from outsize.storage.formats.zarr import DOCUMENTS
 from outsize.storage.formats.zarr.array import StoredArray, ZarrNode, grid_indices, with_zarr_python
 from outsize.storage.formats.zarr.attributes import cf_attributes, dimension_names
-from outsize.storage.formats.zarr.stores import Folder, Remote, Store, chunk_key, join
+from outsize.storage.formats.zarr.remote import Hosted
+from outsize.storage.formats.zarr.stores import Folder, Store, chunk_key, join
+from outsize.storage.remote.requests import overlapped
 
 _Array, _Node = StoredArray, ZarrNode  # their names in the pickles of 0.1.0
+_LISTED_CHUNKS = 20_000  # a bucket names a thousand in each reply
 
 
 def _find(store: Store) -> ZarrNode | None:
@@ -60,7 +64,13 @@ def read_contents(store: Store, options: Options) -> Contents | None:
         nodes, beside = {None: root}, _coordinates_beside(root)
     else:
         wanted = _find(store.child(key)) if key and _stays_inside(key) else None
-        nodes = dict([(key, wanted)] if wanted and wanted.is_array else _list_arrays(root, metadata))
+        nodes = dict(
+            [(key, wanted)]
+            if wanted and wanted.is_array
+            else _list_remote(root, metadata)
+            if isinstance(store, Hosted)
+            else _list_arrays(store)
+        )
         beside = {}
     return Contents(
         {
@@ -144,17 +154,20 @@ def _has_pickles(metadata: dict[str, Any]) -> bool:
     return "pickle" in json.dumps(codecs, default=str).lower()
 
 
-def _list_arrays(root: ZarrNode, metadata: dict[str, str]) -> Iterator[tuple[Any, ZarrNode]]:
-    store = root.store
-    pending = deque(_remote_keys(root, metadata) if isinstance(store, Remote) else store.folders())
+def _require_member(store: Store, key: str, count: int) -> None:
+    if not _stays_inside(key):
+        raise damaged(store, f"the key {key!r} is not a path inside it")
+    if count > MAX_MEMBERS or key.count("/") >= MAX_DEPTH:
+        raise damaged(store, f"it has over {MAX_MEMBERS} members or {MAX_DEPTH} levels of groups")
+
+
+def _list_arrays(store: Store) -> Iterator[tuple[Any, ZarrNode]]:
+    """zarr's own listing would stop at an array whose dtype it lacks, such as bfloat16."""
+    pending = deque(store.folders())
     for count in itertools.count():
         if not pending:
             return
-        key = pending.popleft()
-        if not _stays_inside(key):
-            raise damaged(store, f"the key {key!r} is not a path inside it")
-        if count > MAX_MEMBERS or key.count("/") >= MAX_DEPTH:
-            raise damaged(store, f"it has over {MAX_MEMBERS} members or {MAX_DEPTH} levels of groups")
+        _require_member(store, key := pending.popleft(), count)
         child = store.child(key)
         node = _find(child)
         if node and node.is_array:
@@ -163,24 +176,52 @@ def _list_arrays(root: ZarrNode, metadata: dict[str, str]) -> Iterator[tuple[Any
             pending.extend(join(key, name) for name in child.folders())
 
 
-def _remote_keys(root: ZarrNode, metadata: dict[str, str]) -> list[str]:
-    """The keys that may be arrays. A listing is the last resort, since it names every chunk."""
-    store, keys = root.store, list[str]()
-    assert isinstance(store, Remote)
+def _list_remote(root: ZarrNode, metadata: dict[str, str]) -> Iterator[tuple[Any, ZarrNode]]:
+    """Go by the store's own records, and also by a listing if that is short, since it names every chunk."""
+    store = root.store
+    assert isinstance(store, Hosted)
+
+    def arrays(keys: Collection[str]) -> dict[str, ZarrNode]:
+        for key in keys:
+            _require_member(store, key, len(keys))
+        nodes = overlapped(lambda key: _find(store.child(key)), keys)
+        return {key: node for key, node in zip(keys, nodes) if node and node.is_array}
+
+    recorded = _recorded_keys(root, metadata)
+    if recorded is None and store.address.is_http:
+        raise StorageError(
+            f"{store} is a group, and a web server cannot list one. Give a key, "
+            "or add consolidated metadata with zarr.consolidate_metadata."
+        )
+    nodes = arrays(recorded or ())
+    if not store.address.is_http and sum(map(_count_chunks, nodes.values())) <= _LISTED_CHUNKS:
+        with contextlib.suppress(*[] if recorded is None else [StorageError]):  # it may be forbidden
+            nodes |= arrays(_holding_documents(store.keys()) - nodes.keys())
+    return iter(sorted(nodes.items()))
+
+
+def _recorded_keys(root: ZarrNode, metadata: dict[str, str]) -> set[str] | None:
+    store, records = root.store, []
     if trees.STRUCTURE in metadata:
-        return trees.leaf_names(metadata[trees.STRUCTURE], str(store))
+        records.append(set(trees.leaf_names(metadata[trees.STRUCTURE], str(store))))
     with parsing(store):
         if consolidated := root.metadata.get("consolidated_metadata"):
-            return sorted(consolidated["metadata"])
-        if text := store.document(".zmetadata"):
-            keys = list(parse_json(text, store.child(".zmetadata"))["metadata"])
-        elif store.is_http:
-            raise StorageError(
-                f"{store} is a group, and a web server cannot list one. Give a key, "
-                "or add consolidated metadata with zarr.consolidate_metadata."
-            )
-    parts = (key.rpartition("/") for key in keys or store.keys())
-    return sorted({folder for folder, _, name in parts if folder and name in DOCUMENTS})
+            records.append(set(consolidated["metadata"]))
+        elif root.key != "zarr.json" and (text := store.document(".zmetadata")):
+            records.append(_holding_documents(parse_json(text, store.child(".zmetadata"))["metadata"]))
+    return set().union(*records) if records else None
+
+
+def _holding_documents(keys: Iterable[str]) -> set[str]:
+    parts = (key.rpartition("/") for key in keys)
+    return {folder for folder, _, name in parts if folder and name in DOCUMENTS}
+
+
+def _count_chunks(node: ZarrNode) -> int:
+    with contextlib.suppress(LookupError, TypeError, ZeroDivisionError):  # opening it says what is wrong
+        grid = node.metadata.get("chunks") or node.metadata["chunk_grid"]["configuration"]["chunk_shape"]
+        return math.prod(-(-n // chunk) for n, chunk in zip(node.metadata["shape"], grid))
+    return 0
 
 
 def _open_array(node: ZarrNode, options: Options, field: records.Path = ()) -> Source:

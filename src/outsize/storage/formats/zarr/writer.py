@@ -12,16 +12,18 @@ import numpy as np
 
 from outsize import meter
 from outsize.errors import StorageError
-from outsize.storage import boxes, system
+from outsize.storage import boxes
 from outsize.storage.base import Index, Sink
-from outsize.storage.boxes import Shape
-from outsize.storage.chunked import CELL, plan_cells
+from outsize.storage.boxes import Shape, Slices
+from outsize.storage.chunked import CELL, for_each_cell, plan_cells
 from outsize.storage.contents import Spec, check_path_keys
 from outsize.storage.files import no_space, writing
 from outsize.storage.folders import sync_tree
 from outsize.storage.formats.zarr import DOCUMENTS, stores
 from outsize.storage.formats.zarr.attributes import stand_in_names
-from outsize.storage.formats.zarr.stores import Folder, Remote, Store, brief, chunk_key, join
+from outsize.storage.formats.zarr.remote import Hosted, Mounted
+from outsize.storage.formats.zarr.stores import Folder, Store, brief, chunk_key, join
+from outsize.system.files import start_writing
 
 # Beyond Zarr's own dtypes, those that TensorStore has.
 _EXTENSIONS = (
@@ -64,9 +66,9 @@ class Draft:
             self.store.put(join(key, "zarr.json"), json.dumps(self._documents[key], indent=2).encode())
 
 
-def make_room(store: Remote, *, overwrite: bool) -> None:
+def make_room(store: Hosted, *, overwrite: bool) -> None:
     """Make sure that nothing is at the address, which may mean deleting what a killed save left."""
-    if any(store.get(key) is not None for key in DOCUMENTS):
+    if any(store.document(key) is not None for key in DOCUMENTS):
         raise StorageError(
             f"{store} exists, and a remote store cannot be replaced in one step, even with "
             "overwrite=True. Save under a new name, or delete it first."
@@ -80,7 +82,7 @@ def make_room(store: Remote, *, overwrite: bool) -> None:
         store.clear()
 
 
-def abandon(store: Remote) -> None:
+def abandon(store: Hosted) -> None:
     with contextlib.suppress(StorageError):  # what stopped the save says more
         store.clear()
 
@@ -89,10 +91,11 @@ class _Array(Sink):
     def __init__(self, root: Store, key: str, spec: Spec) -> None:
         self.root, self.store, self.shape, self.dtype = root, root.child(key), spec.shape, spec.dtype
         self.chunks = spec.chunks or _default_chunks(spec)
-        self.cell, layout = plan_cells(self.shape, self.dtype, self.chunks)
-        self.layout = dataclasses.replace(
-            layout, workspace=layout.workspace + min(layout.workspace, _ZSTD_STATE)
+        self.cell, layout = plan_cells(
+            self.shape, self.dtype, self.chunks, 0 if isinstance(root, Mounted) else CELL
         )
+        workspace = layout.workspace + min(layout.workspace, _ZSTD_STATE)
+        self.layout = dataclasses.replace(layout, workspace=workspace, is_remote=isinstance(root, Hosted))
         self.document = {
             "zarr_format": 3,
             "node_type": "array",
@@ -122,7 +125,9 @@ class _Array(Sink):
 
     def write(self, start: Index, block: np.ndarray) -> None:
         block = np.asarray(block)
-        for corner, place in boxes.cut(start, block.shape, self.cell):
+
+        def write_cell(cell: tuple[Shape, Slices]) -> None:
+            corner, place = cell
             values = block[place]
             if values.dtype != self.dtype:
                 values = np.empty(values.shape, self.dtype)
@@ -130,13 +135,19 @@ class _Array(Sink):
             self._write_cell(corner, values)
             meter.count(bytes_written=values.nbytes)
 
+        for_each_cell(write_cell, boxes.cut(start, block.shape, self.cell), self.layout)
+
     def _write_cell(self, start: Shape, values: np.ndarray) -> None:
         def begin(context: Any) -> Any:
             return (
                 stores.open_array(self.spec, context)[boxes.slices(start, values.shape)].write(values).commit
             )
 
-        store = self.store
+        store, key = self.store, chunk_key(self.document, [i // n for i, n in zip(start, self.chunks)])
+        if isinstance(store, Mounted):
+            array = store.staged(self.spec, [] if values.shape == self.chunks else [key])
+            array[boxes.slices(start, values.shape)] = values
+            return store.put(key, array.kvstore[key])
         if isinstance(self.root, Folder) and not self.root.path.exists():  # TensorStore would make it again
             raise StorageError(f"{self.root} was removed while it was being written. Save it again.")
         try:
@@ -150,10 +161,9 @@ class _Array(Sink):
             raise StorageError(
                 f"Cannot write {store}: {brief(error)}. Check that you may write there."
             ) from error
-        if isinstance(store, Folder) and system.LINUX and values.shape == self.chunks:
-            path = store.path / chunk_key(self.document, [i // chunk for i, chunk in zip(start, self.chunks)])
-            with writing(path, values.nbytes), open(path, "rb") as stream:
-                system.write_behind(stream.fileno())
+        if isinstance(store, Folder) and values.shape == self.chunks:
+            with writing(store.path / key, values.nbytes):
+                start_writing(store.path / key)
 
     def sync(self) -> None:
         if isinstance(self.store, Folder) and self.store.path.exists():

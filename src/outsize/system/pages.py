@@ -6,6 +6,7 @@ import functools
 import mmap
 import os
 import re
+import struct
 import sys
 import threading
 import weakref
@@ -14,18 +15,21 @@ from pathlib import Path
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
-from outsize.storage.system import LINUX, call, libc
+from outsize.system.files import control
+from outsize.system.libc import LINUX, MACOS, WINDOWS, Long, Pointer, call, libc
 
 _MADV_HUGEPAGE, _MADV_POPULATE_READ = 14, 22
 _MREMAP_MAYMOVE = 1
+_F_RDADVISE = 44
 _WORTH_PROBING = 1024 * 1024
 HUGE_PAGE = 2 * 1024 * 1024
+CAN_DROP = not MACOS  # which takes that for a hint, so that only unmapping frees pages
 
-_long, _pointer = ctypes.c_int64, ctypes.c_void_p
-_FAILED = _pointer(-1).value
-libc.mmap.restype = _pointer
+_FAILED = Pointer(-1).value
+if not WINDOWS:
+    libc.mmap.restype = Pointer
 if LINUX:
-    libc.mremap.restype = _pointer
+    libc.mremap.restype = Pointer
 
 
 class _Map:
@@ -33,15 +37,17 @@ class _Map:
 
     def __init__(self, address: int, length: int) -> None:
         self.__array_interface__ = {"data": (address, True), "shape": (length,), "typestr": "|u1"}
-        unmap = weakref.finalize(self, libc.munmap, _pointer(address), _long(length))
+        unmap = weakref.finalize(self, libc.munmap, Pointer(address), Long(length))
         unmap.atexit = False  # a kernel may still be reading it
 
 
 def map_bytes(descriptor: int, offset: int, length: int) -> np.ndarray | None:
     """Part of a file, read-only and mapped until its last view goes. None if it cannot be mapped."""
+    if WINDOWS:  # where a file could not be replaced or removed until then
+        return None
     lead = offset % mmap.PAGESIZE
     address = libc.mmap(
-        None, _long(lead + length), mmap.PROT_READ, mmap.MAP_SHARED, descriptor, _long(offset - lead)
+        None, Long(lead + length), mmap.PROT_READ, mmap.MAP_SHARED, descriptor, Long(offset - lead)
     )
     if address == _FAILED:
         return None
@@ -57,16 +63,29 @@ def map_again(view: np.ndarray) -> np.ndarray | None:
         return None
     low, high = byte_bounds(view)
     low -= low % mmap.PAGESIZE
-    address = libc.mremap(_pointer(low), _long(0), _long(high - low), _MREMAP_MAYMOVE)
+    address = libc.mremap(Pointer(low), Long(0), Long(high - low), _MREMAP_MAYMOVE)
     if address == _FAILED:
         return None
     memory = np.asarray(_Map(address, high - low))
     return np.ndarray(view.shape, view.dtype, memory, view.ctypes.data - low, view.strides)
 
 
+def file_behind(mapped: np.memmap) -> Path | None:
+    """Return the path of a map's file, unless another file may have taken that name since."""
+    import psutil
+
+    with contextlib.suppress(OSError, psutil.Error):
+        path = Path(mapped.filename or "").resolve()
+        # A map keeps a descriptor, so it is among these.
+        held = [os.fstat(file.fd) for file in psutil.Process().open_files() if file.path == str(path)]
+        if held and all(os.path.samestat(status, path.stat()) for status in held):
+            return path
+    return None
+
+
 def _advise(low: int, high: int, advice: int) -> bool:
     low -= low % mmap.PAGESIZE
-    return call("madvise", _pointer(low), _long(high - low), advice)
+    return call("madvise", Pointer(low), Long(high - low), advice)
 
 
 @functools.cache
@@ -89,6 +108,8 @@ def _suits_huge_pages(length: int) -> bool:
 
 def load_pages(low: int, high: int) -> None:
     """Load mapped pages. One that a read would answer with SIGBUS is an OSError here."""
+    if WINDOWS:  # where a mapped file cannot shrink
+        return
     if _suits_huge_pages(high - low):
         _advise(low, high, _MADV_HUGEPAGE)
     if not (LINUX and _advise(low, high, _MADV_POPULATE_READ)):
@@ -97,7 +118,10 @@ def load_pages(low: int, high: int) -> None:
 
 def drop_pages(low: int, high: int) -> None:
     """Take the pages of a shared map out of resident memory. Their contents stay in the file."""
-    _advise(low, high, mmap.MADV_DONTNEED)
+    if WINDOWS:  # this is what unlocking does to pages that are not locked
+        libc.VirtualUnlock(Pointer(low), Long(high - low))
+    else:
+        _advise(low, high, mmap.MADV_DONTNEED)
 
 
 def faults() -> int:
@@ -117,7 +141,7 @@ def is_cached(descriptor: int, offset: int, length: int) -> bool:
     page, state = map_bytes(descriptor, offset + length - 1, 1), ctypes.c_ubyte(1)
     if page is not None:
         address = page.ctypes.data - page.ctypes.data % mmap.PAGESIZE
-        libc.mincore(_pointer(address), _long(1), ctypes.byref(state))
+        libc.mincore(Pointer(address), Long(1), ctypes.byref(state))
     if not state.value & 1:
         return False
     try:
@@ -129,6 +153,8 @@ def is_cached(descriptor: int, offset: int, length: int) -> bool:
 
 def read_ahead(descriptor: int, offset: int, length: int) -> None:
     """Start to bring a range into the page cache, without waiting for it."""
+    if MACOS:
+        control(descriptor, _F_RDADVISE, struct.pack("qi4x", offset, min(length, 2**30)))
     if sys.platform != "linux" or is_cached(descriptor, offset, length):
         return
     if _suits_huge_pages(length):

@@ -1,13 +1,21 @@
-"""How much memory there is, and handing back what the allocator keeps."""
+"""How many cores and how much memory there are, and handing back what the allocator keeps."""
 
+import contextlib
 import ctypes
 import functools
 import os
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
+from typing import TYPE_CHECKING
+
+from outsize.system.libc import MACOS, Long, call, libc
+
+if TYPE_CHECKING:
+    import psutil
 
 _LOOK_INTERVAL = 0.005  # seconds, in which the process can touch only a few MiB anew
+_MEMORY_LIMITS = ("memory.max", "memory.high", "memory.limit_in_bytes")  # above "high", a process crawls
 
 
 def cores() -> int:
@@ -24,9 +32,19 @@ def cores() -> int:
 
 def cache_bytes() -> int:
     """The size of one core's second-level cache."""
+    if MACOS:  # where a cluster of cores may share it
+        shared = _sysctl("hw.perflevel0.l2cachesize") // max(_sysctl("hw.perflevel0.cpusperl2"), 1)
+        return min(max(shared or _sysctl("hw.l2cachesize"), 2**19), 2**22)
     words = _words(Path("/sys/devices/system/cpu/cpu0/cache/index2/size"))
     kib = int(words[0][:-1]) if words and words[0][:-1].isdigit() and words[0].endswith("K") else 1024
     return min(max(kib, 512), 4096) * 1024  # with less, a block costs more to start than to run
+
+
+def _sysctl(name: str) -> int:
+    value, size = Long(0), ctypes.c_size_t(8)
+    with contextlib.suppress(OSError):
+        call("sysctlbyname", name.encode(), ctypes.byref(value), ctypes.byref(size), None, Long(0))
+    return value.value
 
 
 def available() -> int:
@@ -47,11 +65,11 @@ def installed() -> int:
 def _limits() -> Iterator[tuple[int, int]]:
     """Yield each control group's memory limit, and what it uses besides the page cache, which gives way."""
     for folder in _control_groups("memory"):
-        limit = _words(folder / "memory.max") or _words(folder / "memory.limit_in_bytes")
-        if limit and limit[0].isdigit():
+        given = (word for name in _MEMORY_LIMITS for word in _words(folder / name))
+        if limits := [int(word) for word in given if word.isdigit()]:
             words = _words(folder / "memory.stat")
             stats = dict(zip(words[::2], words[1::2]))
-            yield int(limit[0]), int(stats.get("anon") or stats.get("total_rss") or 0)
+            yield min(limits), int(stats.get("anon") or stats.get("total_rss") or 0)
 
 
 def _words(path: Path) -> list[str]:
@@ -72,26 +90,38 @@ def _control_groups(controller: str) -> list[Path]:
     return folders
 
 
-def resident() -> int:
-    words = _words(Path("/proc/self/statm"))
-    return int(words[1]) * os.sysconf("SC_PAGE_SIZE") if words else 0
-
-
 @functools.cache
-def _malloc_trim() -> Callable[[int], int] | None:
-    return getattr(ctypes.CDLL(None), "malloc_trim", None)
+def _process(pid: int) -> "psutil.Process":
+    import psutil
+
+    return psutil.Process(pid)
+
+
+def resident() -> int:
+    return _process(os.getpid()).memory_info().rss
+
+
+def machine_id() -> str:
+    return "".join(f"{word}\n" for word in _words(Path("/etc/machine-id")))
+
+
+def boot_id() -> str:
+    """Return text that changes with each start of the machine, or none if the system has no such."""
+    return "".join(f"{word}\n" for word in _words(Path("/proc/sys/kernel/random/boot_id")))
 
 
 class Trimmer:
-    """glibc keeps what XLA frees. Trimming costs time, so it waits until the process has grown."""
+    """The allocator keeps what XLA frees. Trimming costs time, so it waits until the process has grown."""
 
     def __init__(self, budget: int) -> None:
         self.budget, self.ceiling = budget, resident() + budget
         self._due = 0.0
 
     def now(self) -> None:
-        if trim := _malloc_trim():
-            trim(0)
+        if MACOS:
+            libc.malloc_zone_pressure_relief(None, Long(0))
+        elif hasattr(libc, "malloc_trim"):
+            libc.malloc_trim(0)
 
     def __call__(self) -> None:
         if (now := time.monotonic()) < self._due:
