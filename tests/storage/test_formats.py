@@ -392,7 +392,7 @@ def test_what_cannot_be_opened_says_why(tmp_path):
     ]:
         with pytest.raises(StorageError, match=message):
             open_source(tmp_path / name, key)
-    for value, message in [([], "is empty"), (3, "Cannot open"), ("ftp://host/x.zarr", "unknown scheme")]:
+    for value, message in [([], "is empty"), (3, "Cannot open"), ("nosuch://x.zarr", "its scheme")]:
         with pytest.raises(StorageError, match=message):
             open_source(value)
 
