@@ -6,12 +6,26 @@ import re
 
 import jax
 
-from benchmarks import cluster, compressed, disk, experts, gpu, harness, matmul, overheads, race, workloads
+from benchmarks import (
+    cluster,
+    compressed,
+    disk,
+    experts,
+    gpu,
+    harness,
+    matmul,
+    overheads,
+    race,
+    remote,
+    sharing,
+    workloads,
+)  # fmt: skip
 
 PAGE = harness.DOCS / "performance.md"
 BENCHMARKS = [
     race.race, race.shapes, experts.experts, disk.cold, disk.narrow, disk.scaling,
-    matmul.matmul, compressed.compressed, cluster.cluster, overheads.overheads,
+    matmul.matmul, compressed.compressed, remote.remote, cluster.cluster, sharing.sharing, sharing.model,
+    overheads.overheads,
 ]  # fmt: skip
 
 

@@ -13,8 +13,9 @@ from tests.resume import victim
 from tests.resume.programs import assert_close, bits, data
 
 # Forks of a process that has imported JAX but not started it are safe, and quick.
-processes = multiprocessing.get_context("forkserver")
+processes = multiprocessing.get_context("forkserver" if os.name == "posix" else "spawn")
 processes.set_forkserver_preload(["outsize"])
+KILLED = -signal.SIGKILL if os.name == "posix" else signal.SIGTERM  # the exit code that psutil gives
 
 
 @pytest.fixture
@@ -30,7 +31,7 @@ def is_killed(x, tmp_path):
         process = processes.Process(target=victim.live, args=(folder, patience, marker))
         process.start()
         process.join()
-        assert process.exitcode in (0, -signal.SIGKILL)
+        assert process.exitcode in (0, KILLED)
         for name, whole in zip(["sums.npy", "twice.safetensors"], expected):
             if (folder / name).exists() or not process.exitcode:
                 assert bits(oz.open(folder / name)) == bits(whole)

@@ -1,11 +1,11 @@
 """A process that is killed at a chosen moment of a resumable run."""
 
 import os
-import signal
 import sys
 
 import jax
 import numpy as np
+import psutil
 
 import outsize as oz
 from outsize.runtime.checkpoint import checkpointer
@@ -33,7 +33,7 @@ def live(folder, patience, marker=None):
         if is_change and str(folder) in str(arguments[0]) and (not marker or (folder / marker).exists()):
             patience -= 1
             if patience == 0:
-                os.kill(os.getpid(), signal.SIGKILL)
+                psutil.Process().kill()
 
     jax.config.update("jax_compilation_cache_dir", str(folder.parent / "kernels"))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)

@@ -1,5 +1,7 @@
 """Reading and writing whole arrays, and holding a source to its contract."""
 
+import contextlib
+import os
 import pickle
 import subprocess
 import sys
@@ -14,6 +16,19 @@ from outsize.storage import Output
 def sample(shape, dtype="float32", seed=0):
     values = np.random.default_rng(seed).integers(0, 100, shape)
     return np.asarray(values % 2 if np.dtype(dtype) == bool else values).astype(dtype)
+
+
+@contextlib.contextmanager
+def few_descriptors(count):
+    """Lower the soft limit on open files, on POSIX."""
+    import resource
+
+    limits, set_limits = resource.getrlimit(resource.RLIMIT_NOFILE), resource.setrlimit
+    set_limits(resource.RLIMIT_NOFILE, (len(os.listdir("/dev/fd")) + count, limits[1]))
+    try:
+        yield
+    finally:
+        set_limits(resource.RLIMIT_NOFILE, limits)
 
 
 def load(source, dtype=None):

@@ -2,7 +2,6 @@
 
 import json
 import os
-import resource
 import zipfile
 from concurrent.futures import ThreadPoolExecutor
 
@@ -16,7 +15,15 @@ import xarray
 
 from outsize.errors import StorageError
 from outsize.storage import open_source
-from tests.storage.helpers import assert_reads_as, assert_same, load, run_python, sample, save
+from tests.storage.helpers import (
+    assert_reads_as,
+    assert_same,
+    few_descriptors,
+    load,
+    run_python,
+    sample,
+    save,
+)
 
 RECORD = np.dtype(
     [("id", ">i8"), ("label", "U3"), ("at", "f4", (2, 3)), ("inner", [("flag", "?")])], align=True
@@ -375,7 +382,6 @@ def test_what_cannot_be_opened_says_why(tmp_path):
     np.save(tmp_path / "half.npy", sample((3,), "bfloat16"))
     np.save(tmp_path / "objects.npy", np.array([{}]))
     np.savez(tmp_path / "x.npz", first=1, second=2)
-    os.mkfifo(tmp_path / "pipe")
     with zipfile.ZipFile(tmp_path / "model.pt", "w") as archive:
         archive.writestr("data.pkl", b"")
     for name, key, message in [
@@ -385,7 +391,6 @@ def test_what_cannot_be_opened_says_why(tmp_path):
         ("half.npy", None, "does not record bfloat16"),
         ("objects.npy", None, "pickled"),
         ("x.npz", "third", "'first', 'second'"),
-        ("pipe", None, "not a regular file"),
         ("model.pt", None, "convert it to safetensors"),
         ("*.h5", None, "No file matches"),
         ("", None, "is a folder"),
@@ -397,15 +402,19 @@ def test_what_cannot_be_opened_says_why(tmp_path):
             open_source(value)
 
 
+@pytest.mark.posix_only("named pipes")
+def test_a_pipe_is_refused_without_waiting_for_a_writer(tmp_path):
+    os.mkfifo(tmp_path / "pipe")
+    with pytest.raises(StorageError, match="not a regular file"):
+        open_source(tmp_path / "pipe")
+
+
+@pytest.mark.posix_only("ulimit")
 def test_sources_and_loans_do_not_exhaust_descriptors(tmp_path):
     np.save(tmp_path / "x.npy", sample((16,)))
-    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (len(os.listdir("/dev/fd")) + 100, limits[1]))
-    try:
+    with few_descriptors(100):
         sources = [open_source(tmp_path / "x.npy") for _ in range(1000)]
         loans = [source.lend((0,), (16,)) for source in sources]
-    finally:
-        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
     assert_same(loans[0].array, sample((16,)))
     assert_same(load(sources[-1]), sample((16,)))
 

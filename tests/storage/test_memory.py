@@ -6,6 +6,8 @@ import pytest
 
 from tests.storage.helpers import run_python
 
+pytestmark = pytest.mark.linux_only("glibc and /proc")
+
 MEASURE = """
     import ctypes, json, re, sys
     import h5py, numpy as np, zarr

@@ -255,6 +255,7 @@ def doomed_writer():
 
 @pytest.mark.sampled(1)
 @pytest.mark.parametrize("suffix", SUFFIXES)
+@pytest.mark.posix_only("fork")
 def test_a_kill_at_any_step_leaves_the_old_or_the_new(tmp_path, doomed_writer, suffix):
     path, outcomes = tmp_path / f"x{suffix}", []
     for step in itertools.count():
@@ -268,6 +269,7 @@ def test_a_kill_at_any_step_leaves_the_old_or_the_new(tmp_path, doomed_writer, s
     assert set(outcomes) == {0, 4} and outcomes == sorted(outcomes)
 
 
+@pytest.mark.posix_only("ulimit")
 def test_a_limit_on_file_sizes_at_any_point(tmp_path):
     script = """
         import os, resource, sys

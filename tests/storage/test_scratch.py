@@ -42,6 +42,7 @@ def test_limits(tmp_path):
         Scratch(tmp_path).require(2**50)
 
 
+@pytest.mark.linux_only("tmpfs")
 def test_tmpfs_is_refused_and_never_the_default(monkeypatch):
     with tempfile.TemporaryDirectory(dir="/dev/shm") as memory:
         with pytest.raises(StorageError, match="allow_tmpfs=True"):
@@ -52,6 +53,7 @@ def test_tmpfs_is_refused_and_never_the_default(monkeypatch):
 
 
 @pytest.mark.slow
+@pytest.mark.posix_only("fork")
 def test_forked_children_and_killed_processes(tmp_path):
     script = """
         import os, signal, sys

@@ -1,8 +1,6 @@
 """Virtual datasets read as h5py reads them, however many files are behind them."""
 
-import contextlib
-import os
-import resource
+from unittest import mock
 
 import h5py
 import numpy as np
@@ -11,7 +9,7 @@ from h5py import h5d, h5p, h5s, h5t
 
 from outsize.errors import StorageError
 from outsize.storage import open_source
-from tests.storage.helpers import assert_reads_as, assert_same, load, sample
+from tests.storage.helpers import assert_reads_as, assert_same, few_descriptors, load, sample
 
 
 def write(path, values, **options):
@@ -29,16 +27,6 @@ def write_virtual(path, layout):
 def reference(path):
     with h5py.File(path) as file:
         return file["x"][...]
-
-
-@contextlib.contextmanager
-def few_descriptors(count):
-    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (len(os.listdir("/dev/fd")) + count, limits[1]))
-    try:
-        yield
-    finally:
-        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
 
 
 def random_selection(rng, length, blocks, block):
@@ -89,6 +77,7 @@ def test_mappings_that_only_the_library_follows(tmp_path, kind):
     assert_reads_as(open_source(tmp_path / "all.h5", "x"), reference(tmp_path / "all.h5"), boxes=3)
 
 
+@pytest.mark.posix_only("ulimit")
 def test_nested_and_interleaved_over_more_files_than_may_be_open(tmp_path):
     outer, want = h5py.VirtualLayout((60, 4), "f4"), sample((60, 4))
     for half in range(2):
@@ -103,6 +92,7 @@ def test_nested_and_interleaved_over_more_files_than_may_be_open(tmp_path):
     assert source.layout.workspace < 2**20
 
 
+@pytest.mark.posix_only("ulimit")
 def test_numbered_files_are_read_or_refused_but_never_filled_in(tmp_path):
     for k in range(60):
         write(tmp_path / f"{k}.h5", np.full(4, k + 1, "f4"))
@@ -114,8 +104,11 @@ def test_numbered_files_are_read_or_refused_but_never_filled_in(tmp_path):
     source = open_source(tmp_path / "all.h5", "x")
     assert_same(load(source), np.repeat(np.arange(1, 61, dtype="f4"), 4))
     assert source.layout.workspace > 60 * 2**19
-    with few_descriptors(50), pytest.raises(StorageError, match="60 files open at once"):
-        load(source)
+    with few_descriptors(50):
+        at_the_hard_limit = mock.patch("resource.setrlimit", side_effect=ValueError)
+        with at_the_hard_limit, pytest.raises(StorageError, match="60 files open at once"):
+            load(source)
+        assert_same(load(source), np.repeat(np.arange(1, 61, dtype="f4"), 4))
 
 
 def test_a_source_that_is_too_small_or_the_dataset_itself_is_refused(tmp_path):

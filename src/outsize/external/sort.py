@@ -126,7 +126,7 @@ class SortRows(ExternalOp):
             ShapedArray((*batch, self.limit or length), dtypes[i]) for i in self.kept or range(len(dtypes))
         ]
 
-    def _widths(self, operands: Sequence[Value], memory: int) -> list[int]:
+    def run_lengths(self, operands: Sequence[Value], memory: int) -> list[int]:
         """Return the length of the sorted runs after each stage. The first is what fits in memory."""
         record = sum(dtype.itemsize for dtype in self._dtypes(operands))
         held = max(min(memory // (3 * record + 8 * self.keys + 32), 2**22), 2 * _LEAST_WAYS)
@@ -141,7 +141,7 @@ class SortRows(ExternalOp):
         return [held * ways**level for level in range(levels + 1)]
 
     def cost(self, operands: Sequence[Value], results: Sequence[Value], memory: int) -> Traffic:
-        (*batch, length), (held, *merges) = operands[0].shape, self._widths(operands, memory)
+        (*batch, length), (held, *merges) = operands[0].shape, self.run_lengths(operands, memory)
         record = sum(dtype.itemsize for dtype in self._dtypes(operands))
         unread = max(length - self.limit - held, 0) if self.limit else 0  # by the last merge
         return Traffic(
@@ -152,7 +152,7 @@ class SortRows(ExternalOp):
         )
 
     def stages(self, operands: Sequence[Value], results: Sequence[Value], memory: int) -> list[Stage]:
-        (*batch, length), widths = operands[0].shape, self._widths(operands, memory)
+        (*batch, length), widths = operands[0].shape, self.run_lengths(operands, memory)
         dtypes = self._dtypes(operands)
         if len(widths) == 1:
             return [Stage(functools.partial(self._sort_row, dtypes), math.prod(batch), operands, results)]
