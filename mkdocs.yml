@@ -1,7 +1,10 @@
 site_name: Outsize
 nav:
   - First steps: index.md
-  - Budgets and plans: budgets-and-plans.md
+  - Coming from NumPy, xarray or Dask: coming-from.md
+  - Choosing a budget: budgets.md
+  - Why is it slow?: slow.md
+  - Running a function: running.md
   - Files: files.md
   - xarray: xarray.md
   - Matrices, transforms and solvers: numerical-work.md
@@ -10,8 +13,8 @@ nav:
   - Dynamic sizes: dynamic-sizes.md
   - Named axes: named-axes.md
   - Clusters and GPUs: clusters-and-gpus.md
+  - What functions cost: primitives.md
   - Extending: extending.md
-  - Functions and primitives: primitives.md
   - Performance: performance.md
   - Architecture: architecture.md
   - API reference: reference.md

@@ -7,6 +7,8 @@ import jax
 import numpy as np
 import pytest
 
+from tests import wine  # noqa: F401
+
 # A shell's background job ignores SIGINT, and some tests press Ctrl-C.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 

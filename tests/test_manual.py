@@ -45,12 +45,6 @@ def test_the_examples_of_a_docstring_run(name, tmp_path, monkeypatch):
     assert not runner.failures and (runner.tries or inspect.isclass(value))
 
 
-def test_the_table_of_primitives_is_current():
-    assert primitives.PAGE.read_text().endswith(primitives.primitives_part()), (
-        "Run python -m tests.primitives"
-    )
-
-
 @pytest.mark.slow
 @pytest.mark.parametrize("call", [call for rows in functions.SECTIONS.values() for _, call in rows])
 def test_the_table_of_costs_is_current(call):
@@ -65,8 +59,7 @@ def test_every_primitive_of_jax_is_tiled_or_knowingly_whole():
     names = {
         value.name for module in modules for value in vars(module).values() if isinstance(value, Primitive)
     }
-    known = {name for group in primitives.tiled().values() for name in group}
-    known.update(" ".join(primitives.WHOLE.values()).split())
+    known = primitives.tiled() | set(" ".join(primitives.WHOLE.values()).split())
     unknown = sorted(names - known)
     assert len(names) > 100
     if jax.__version_info__ <= primitives.SURVEYED_JAX:

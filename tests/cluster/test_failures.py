@@ -2,6 +2,7 @@
 
 import functools
 import os
+import re
 import time
 
 import jax
@@ -121,7 +122,7 @@ def test_a_file_that_one_worker_cannot_see(hidden, client, x, tmp_path):
     watched, blind = Watched(tmp_path / "x.npy"), max(client.nthreads())
     client.run(hide, hidden, workers=[blind])
     try:
-        with pytest.raises(oz.StorageError, match=f"{blind} cannot see {tmp_path / hidden}"):
+        with pytest.raises(oz.StorageError, match=re.escape(f"{blind} cannot see {tmp_path / hidden}")):
             oz.jit(jnp.sin, budget=BUDGET, out_spaces=tmp_path / "y.npy", cluster=client)(watched.array)
     finally:
         client.run(hide, None)

@@ -21,7 +21,8 @@ def blas_threads(monkeypatch):
     seen, call = [], blas._Products.__call__
 
     def watched(*args):
-        seen.append(min(pool["num_threads"] for pool in threadpool_info()) if not seen else 1)
+        pools = [] if seen else threadpool_info()  # it finds none under Wine, or with Apple's BLAS
+        seen.append(min((pool["num_threads"] for pool in pools), default=1))
         return call(*args)
 
     monkeypatch.setattr(options, "_cores", lambda: 2)

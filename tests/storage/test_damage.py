@@ -74,6 +74,7 @@ def test_a_file_that_changes_after_opening(tmp_path, name, how):
             use()
 
 
+@pytest.mark.posix_only("tiles are maps")
 def test_a_file_that_shrinks_while_it_is_mapped_without_a_lease_is_not_a_bus_error(tmp_path, monkeypatch):
     np.save(tmp_path / "x.npy", X)
     source, load_pages = open_source(tmp_path / "x.npy"), pages.load_pages
@@ -136,7 +137,7 @@ def test_the_sources_of_a_virtual_dataset_are_found_and_watched(tmp_path, file):
 @pytest.mark.parametrize(
     ("file", "key", "message"),
     [
-        ("inner/a.h5", "x", r"inner/a\.h5, which is missing"),
+        ("inner/a.h5", "x", r"inner.a\.h5, which is missing"),
         ("a.h5", "y", r"'y' in .*a\.h5, which lacks it"),
         (".", "y", r"'y' in .*x\.h5, which lacks it"),
         ("middle.h5", "x", r"gone\.h5, which is missing"),
@@ -318,6 +319,6 @@ def test_mutated_fields_give_only_our_errors(seeds, format, data):
     else:
         path = seeds / "mutant.zarr" / "zarr.json"
         if not path.exists():
-            shutil.copytree(seeds / "x.zarr", path.parent)
+            shutil.copytree(seeds / "x.zarr", path.parent, copy_function=shutil.copy)
         content = json.dumps(mutate(data, json.loads((seeds / "x.zarr/zarr.json").read_text()))).encode()
     read_if_it_opens(path, content)

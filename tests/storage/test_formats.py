@@ -152,7 +152,7 @@ def test_members_that_are_left_out_are_named(tmp_path):
                 open_source(given, "lost")
 
 
-@pytest.mark.parametrize("name", ["a b é%20#?.npy", "a b.zarr"])
+@pytest.mark.parametrize("name", ["a b é%20#?.npy" if os.name == "posix" else "a b é%20#.npy", "a b.zarr"])
 def test_file_urls_are_unquoted(tmp_path, name):
     url = (tmp_path / name).as_uri()
     save(url, sample((3,)))
@@ -176,6 +176,7 @@ def test_safetensors_with_two_floats_in_a_byte(tmp_path):
     assert_reads_as(open_source(tmp_path / "x", "w"), want, boxes=30)
 
 
+@pytest.mark.posix_only("symbolic links")
 def test_a_sharded_checkpoint_behind_links(tmp_path):
     arrays, folder = {"a.w": sample((4, 2)), "b.w": sample((3,), "i4")}, tmp_path / "model"
     folder.mkdir()
@@ -365,7 +366,7 @@ def test_files_that_do_not_match_are_not_joined(tmp_path, odd):
 
 @pytest.mark.parametrize("name", ["DATA.NPY", "a b/é ü", "[1].h5"])
 def test_any_name_opens_and_outlasts_a_change_of_directory(tmp_path, monkeypatch, name):
-    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setenv("HOME" if os.name == "posix" else "USERPROFILE", str(tmp_path))
     monkeypatch.chdir(tmp_path)
     (tmp_path / name).parent.mkdir(exist_ok=True)
     with open(name, "wb") as stream:
@@ -385,7 +386,7 @@ def test_what_cannot_be_opened_says_why(tmp_path):
     with zipfile.ZipFile(tmp_path / "model.pt", "w") as archive:
         archive.writestr("data.pkl", b"")
     for name, key, message in [
-        ("absent.npy", None, r"absent\.npy: No such file"),
+        ("absent.npy", None, r"absent\.npy: (No such file|File not found|.* cannot find)"),
         ("empty.npy", None, "is empty"),
         ("lone.npy", "x", "Leave out the key"),
         ("half.npy", None, "does not record bfloat16"),

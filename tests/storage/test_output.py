@@ -20,7 +20,7 @@ import tensorstore
 import zarr
 
 from outsize.errors import StorageError
-from outsize.storage import Output, open_source, read_metadata, replacing, write_atomically
+from outsize.storage import Output, files, open_source, read_metadata, replacing, write_atomically
 from outsize.storage.boxes import tiles
 from tests.storage.helpers import assert_same, load, python, random_box, run_python, sample, save
 
@@ -80,11 +80,13 @@ def test_boxes_from_threads_and_copies(tmp_path, suffix, chunks):
 
 
 def test_chunked_and_contiguous_datasets_are_written_at_once(tmp_path, monkeypatch):
-    path, pwrite = tmp_path / "x.h5", os.pwrite
+    path, write_at = tmp_path / "x.h5", files.write_at
     tree = {"table": sample((8, 4)), "vector": sample((8,), seed=1)}
     with Output(path, tree, chunks=(2, 4)) as output:
         table, vector = output.sinks
-        monkeypatch.setattr(os, "pwrite", lambda *args: table.write((0, 0), tree["table"]) or pwrite(*args))
+        monkeypatch.setattr(
+            files, "write_at", lambda *args: table.write((0, 0), tree["table"]) or write_at(*args)
+        )
         vector.write((0,), tree["vector"])
         output.publish()
     for key, want in tree.items():
@@ -124,7 +126,9 @@ def test_low_precision(tmp_path, dtype):
         assert_same(load(*save(tmp_path / f"x{suffix}", want)), want)
     [(_, tensor)] = safetensors.deserialize((tmp_path / "x.safetensors").read_bytes())
     assert tensor["data"] == want.tobytes()
-    store = tensorstore.open({"driver": "zarr3", "kvstore": f"file://{tmp_path}/x.zarr"}).result()
+    store = tensorstore.open(
+        {"driver": "zarr3", "kvstore": {"driver": "file", "path": f"{tmp_path}/x.zarr/"}}
+    ).result()
     assert_same(store.read().result(), want)
 
 
@@ -211,9 +215,9 @@ def test_everything_is_synced_before_it_shows(tmp_path, monkeypatch, suffix):
         os, "fsync", lambda descriptor: synced.add((os.fstat(descriptor).st_ino, path.exists()))
     )
     save(path, X)
-    assert synced >= {(p.stat().st_ino, False) for p in (path, *path.rglob("*"))} | {
-        (tmp_path.stat().st_ino, True)
-    }
+    wanted = [(tmp_path, True), *((inner, False) for inner in (path, *path.rglob("*")))]
+    # Windows cannot sync a folder.
+    assert synced >= {(p.stat().st_ino, shows) for p, shows in wanted if os.name == "posix" or p.is_file()}
 
 
 KILLED_AT_EACH_STEP = """
@@ -302,19 +306,20 @@ def test_a_limit_on_file_sizes_at_any_point(tmp_path):
     ), messages
 
 
-@pytest.mark.parametrize("call", ["pwrite", "fsync"])
+@pytest.mark.parametrize("call", ["outsize.storage.files.write_at", "os.fsync"])
 def test_a_disk_that_fills_late_keeps_the_old_file(tmp_path, monkeypatch, call):
     def full(*arguments):
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
     save(tmp_path / "x.npy", X)
-    monkeypatch.setattr(os, call, full)
+    monkeypatch.setattr(call, full)
     with pytest.raises(StorageError, match=r"No space left.*needed.*free"):
         save(tmp_path / "x.npy", X + 1, overwrite=True)
     assert_same(np.load(tmp_path / "x.npy"), X)
     assert os.listdir(tmp_path) == ["x.npy"]
 
 
+@pytest.mark.posix_only("an open file is replaced")
 def test_writing_bytes_atomically(tmp_path):
     write_atomically(tmp_path / "state", b"first")
     with open(tmp_path / "state", "rb") as earlier:

@@ -32,6 +32,7 @@ def test_changes_are_read_and_kept(tmp_path, view):
 
 
 @pytest.mark.parametrize("is_opened_first", [False, True])
+@pytest.mark.posix_only("a mapped file is replaced")
 def test_a_map_outlasts_its_file(tmp_path, is_opened_first):
     mapped, want = changed_map(tmp_path / "x")
     early = MemorySource(mapped, "x")

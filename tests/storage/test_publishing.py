@@ -48,6 +48,7 @@ def file_system(request, monkeypatch):
 
 @pytest.mark.parametrize("bits", [0o600, 0o664, 0o440])
 @pytest.mark.parametrize("suffix", [".npy", ".safetensors", ".h5"])
+@pytest.mark.posix_only("modes and groups")
 def test_a_replaced_file_keeps_its_mode_and_its_draft_is_private(tmp_path, suffix, bits):
     save(path := tmp_path / f"x{suffix}", X)
     path.chmod(bits)
@@ -59,6 +60,7 @@ def test_a_replaced_file_keeps_its_mode_and_its_draft_is_private(tmp_path, suffi
     assert mode(path) == bits
 
 
+@pytest.mark.posix_only("modes and groups")
 def test_a_replaced_store_keeps_its_modes(tmp_path):
     save(path := tmp_path / "x.zarr", {"open": X, "secret": X})
     for inner in (path, *path.rglob("*")):
@@ -68,6 +70,7 @@ def test_a_replaced_store_keeps_its_modes(tmp_path):
     assert found == {(True, True, 0o700), (True, False, 0o600), (False, True, 0o770), (False, False, 0o660)}
 
 
+@pytest.mark.posix_only("modes and groups")
 def test_the_group_is_kept_or_else_gets_no_rights(tmp_path, monkeypatch):
     others = set(os.getgroups() if os.getuid() else [12345]) - {os.getgid()}
     if not others:
@@ -243,6 +246,7 @@ def sweep_both(folder):
 
 @pytest.mark.sampled(1)
 @pytest.mark.parametrize("host", ["here", "elsewhere"])
+@pytest.mark.posix_only("flock")
 def test_where_locks_look_free_only_the_dead_of_this_host_are_swept(tmp_path, monkeypatch, host):
     monkeypatch.setattr("fcntl.flock", lambda *arguments: None)
     with python(WRITER, tmp_path, host) as process:
@@ -254,6 +258,7 @@ def test_where_locks_look_free_only_the_dead_of_this_host_are_swept(tmp_path, mo
     assert sweep_both(tmp_path) == 0
 
 
+@pytest.mark.posix_only("flock")
 def test_a_process_spares_its_own_folders_and_those_of_unknown_hosts(tmp_path, monkeypatch):
     monkeypatch.setattr("fcntl.flock", lambda *arguments: None)
     (tmp_path / f"outsize-scratch-{'0' * 16}").mkdir()  # as version 0.1.0 names them
@@ -277,8 +282,8 @@ def test_another_boot_is_a_restart_only_if_it_came_before_this_one(monkeypatch):
     assert owners.seems_abandoned(mark)
 
 
-def test_a_copy_of_a_sink_rewrites_no_bytes_of_other_writers(tmp_path, monkeypatch):
-    array, written, pwrite = Scratch(tmp_path).create((100, 8), "f4"), [], os.pwrite
-    monkeypatch.setattr(os, "pwrite", lambda *arguments: written.append(pwrite(*arguments)) or written[-1])
+def test_a_copy_of_a_sink_rewrites_no_bytes_of_other_writers(tmp_path, transfers):
+    array = Scratch(tmp_path).create((100, 8), "f4")
+    transfers.clear()
     pickle.loads(pickle.dumps(array)).write((0, 3), np.ones((100, 2), "f4"))
-    assert sum(written) == 800 and load(array).sum() == 200
+    assert sum(transfers) == 800 and load(array).sum() == 200

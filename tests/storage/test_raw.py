@@ -60,16 +60,6 @@ def test_threads_that_write_interleaved_boxes_keep_each_others_values(tmp_path):
     assert_same(np.load(array.path), want)
 
 
-@pytest.fixture
-def transfers(monkeypatch):
-    """The bytes moved by each positioned read or write."""
-    counts = []
-    for name in ("preadv", "pwrite"):
-        call = getattr(os, name)
-        monkeypatch.setattr(os, name, lambda *args, call=call: counts.append(call(*args)) or counts[-1])
-    return counts
-
-
 def test_short_runs_do_not_cost_a_call_each(tmp_path, transfers):
     array = Scratch(tmp_path).create((100_000, 8), "f4")
     array.write((0, 3), np.ones((100_000, 2), "f4"))
@@ -113,6 +103,7 @@ def test_a_whole_block_is_one_call(tmp_path, transfers, start, size):
     assert transfers == [block.nbytes] * 2
 
 
+@pytest.mark.linux_only("/proc")
 def test_only_contiguous_aligned_boxes_are_lent(tmp_path):
     want = sample((100, 8))
     np.save(tmp_path / "x.npy", want)
@@ -166,6 +157,7 @@ def test_memory_maps_and_their_views(tmp_path, mode):
     assert_reads_as(MemorySource(mapped[::-2, 3:].T, "x"), want[::-2, 3:].T)
 
 
+@pytest.mark.posix_only("a mapped file is truncated")
 def test_a_truncated_memory_map_is_an_error(tmp_path):
     np.save(tmp_path / "x.npy", sample((9000,)))
     source = MemorySource(np.load(tmp_path / "x.npy", mmap_mode="r"), "x")

@@ -95,7 +95,7 @@ def test_reading_a_group_from_s3(s3, prefix, tmp_path, zarr_format):
     write_group(tmp_path, zarr_format)
     for path in filter(lambda path: path.is_file(), tmp_path.rglob("*")):
         s3.client.put_object(
-            Bucket="bucket", Key=f"{prefix}/{path.relative_to(tmp_path)}", Body=path.read_bytes()
+            Bucket="bucket", Key=f"{prefix}/{path.relative_to(tmp_path).as_posix()}", Body=path.read_bytes()
         )
     [(key, source)] = open_source(f"s3://bucket/{prefix}/").items()
     assert key == "a b/x"

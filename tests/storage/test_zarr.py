@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import sys
 
@@ -54,7 +55,7 @@ def test_codecs_and_absent_chunks(tmp_path, variant):
     assert open_source(tmp_path).layout.chunks == (16, 12)
     strict = open_source(tmp_path, missing_chunks="error")
     strict.read((0, 0), np.empty((16, 20), "i4"))
-    with pytest.raises(StorageError, match=f"chunk of {tmp_path} is missing"):
+    with pytest.raises(StorageError, match=re.escape(f"chunk of {tmp_path} is missing")):
         strict.read((16, 0), np.empty((16, 20), "i4"))
 
 
@@ -69,10 +70,10 @@ def test_a_changed_chunk_is_noticed(tmp_path, variant, change):
     elif change == "deleted":
         last.unlink()
     else:
-        shutil.copy2(first, tmp_path / "copy")
+        shutil.copystat(first, shutil.copy(first, tmp_path / "copy"))
         os.replace(tmp_path / "copy", last)
     for use in (source.check, lambda: load(source)):
-        with pytest.raises(StorageError, match=f"{last} was"):
+        with pytest.raises(StorageError, match=re.escape(f"{last} was")):
             use()
     assert open_source(tmp_path).identity() != identity
 
@@ -83,7 +84,7 @@ def test_a_truncated_chunk_is_an_error(tmp_path, variant, kept):
     write(tmp_path, variant)
     chunk = chunk_files(tmp_path)[0]
     os.truncate(chunk, int(chunk.stat().st_size * kept))
-    with pytest.raises(StorageError, match=str(tmp_path)):
+    with pytest.raises(StorageError, match=re.escape(str(tmp_path))):
         load(open_source(tmp_path))
 
 
@@ -137,7 +138,9 @@ def test_groups(tmp_path, zarr_format):
 
 def test_open_arrays(tmp_path):
     want = write(tmp_path, "v3")[...]
-    store = tensorstore.open({"driver": "zarr3", "kvstore": f"file://{tmp_path}"}).result()
+    store = tensorstore.open(
+        {"driver": "zarr3", "kvstore": {"driver": "file", "path": f"{tmp_path}/"}}
+    ).result()
     assert_reads_as(open_source(zarr.open_array(tmp_path)), want)
     assert_reads_as(open_source(write({}, "v3")), want, boxes=2)
     assert_reads_as(open_source(store[5:, 2:]), want[5:, 2:])

@@ -44,6 +44,30 @@ def open(
 
     A container of several arrays gives a dict of them, and a file that `save` wrote gives its pytree.
 
+    Joining. A list keeps its order, and is joined even if its times overlap. Only one dimension is joined,
+    and the files must have it. Each file is decoded by itself, so with ``decode=False`` different packing is
+    an error. Other ``units`` that differ give a warning. A variable that lacks the joined dimension appears
+    once; if it differs between files, or is a time in months or years that would need converting, it is left
+    out with a warning, and asking for it by key is an error. A pattern of single TIFF images is stacked.
+
+    Other libraries' arrays. Their ``chunks``, if any, name the blocks that are cheap to read. One thread at a
+    time slices them. Masked values become NaN, and are an error in integers that have no fill value. Their
+    library's own memory is outside the budget, and a change to them is not noticed unless they are a local
+    file. Dask computes a chunk that is too large for the budget once for each slice of it.
+
+    Decoding. Zarr's own ``fill_value`` marks missing values only in a v2 array that names its dimensions. A
+    NetCDF-4 variable that covers only part of an unlimited dimension has the length that was written. A file
+    with a header opens by it, and a ``dtype`` or ``shape`` that contradicts it is an error unless ``offset``
+    skips it. With ``like``, arrays are matched by name, and functions come from the template.
+
+    Damage. The CRC of an uncompressed ``.npz`` is not checked, since that would read it whole. A missing or
+    short source of a virtual HDF5 dataset is an error, though the datasets in sources that a ``%b`` pattern
+    names are not checked. On Linux, a process that would write to your own local file waits for the tiles in
+    use; elsewhere, truncating a file during a call may end the process, as with ``np.memmap``.
+
+    A header is refused beyond 32 axes, 1 EiB, 100 levels of nesting, a million members, 256 KiB for ``.npy``
+    or 100 MB of JSON. A request that fails is tried 7 more times, and one that stays silent 3 more.
+
     Args:
         source: A path or a URL; a list of them or a glob, to be joined; or any object with ``shape``,
             ``dtype`` and slicing, such as an array of h5py, Zarr, TensorStore, xarray, Dask or netCDF4.
@@ -91,6 +115,23 @@ def save(
     storage_options: Mapping[str, Any] | None = None,
 ) -> None:
     """Stream an array, or a pytree of them, to a file that appears whole or not at all.
+
+    It is written in a hidden ``.outsize-partial-*`` folder beside ``path``, which the host's next save there
+    removes if the process was killed. A replaced file keeps its permissions, and arrays that were opened from
+    it become errors. A folder is replaced only if it is a Zarr store or empty. In a bucket, ``overwrite``
+    only clears the chunks of a killed save. Of a call's several outputs, all are new or none, unless it
+    crashes between two renames.
+
+    Each leaf is stored under its path in the tree, joined with ``/``, and a lone array in safetensors or HDF5
+    as ``data``. Named tuples and other classes come back as dicts, unless `open` is given ``like``. An open
+    array of h5py or Zarr is saved as slicing gives it; pass it through `open` to decode it. Zarr is
+    compressed with zstd and has a checksum, and zarr-python cannot read its bfloat16 or float8.
+
+    The metadata entry ``outsize.tree`` holds the nesting, ``outsize.scaled`` the layout of each
+    `ScaledArray`, and ``outsize.variable`` the name of a DataArray. The first two are JSON at version 1. With
+    four-bit data or E8M0 scales the second is at version 2, which Outsize 0.1.0 cannot open: four-bit data is
+    then uint8, two elements to a byte along the last axis with the first in the low bits, and its entry has
+    ``"packed": {"dtype": "int4", "padding": 0}``, where ``padding`` is 1 if a row ends in half a byte.
 
     Args:
         path: Its suffix names the format: ``.npy``, ``.safetensors``, ``.zarr``, ``.h5`` or ``.hdf5``.

@@ -238,6 +238,15 @@ def jit(
     The function runs when it is called; under an outer JAX transformation it acts as ``jax.jit(f)``.
     Its ``explain(*args)`` gives the plan without running it, and ``profile(*args)`` measures a run.
 
+    An array that ``f`` closes over works like an argument, except a float64 NumPy array inside an inner
+    ``jax.jit``, which JAX converts whole. While a large matrix product runs, NumPy's BLAS is held to one
+    thread in the whole process. Below a budget of 32 MiB, each thread may take another MiB for its reads and
+    writes. A donated `DiskArray` keeps its values, and is copied rather than updated if it is mapped, under
+    ``resume`` or on a cluster.
+
+    A ``resume`` folder holds ``outsize-resume.json`` (format version 2, with a checksum), a lock, and the
+    ``outsize-resume-*.bin`` arrays that it names. They go when the run ends, and other files are left alone.
+
     Args:
         f: An ordinary JAX function. Its arguments may be `DiskArray`s, NumPy arrays, ``jax.Array``s, or any
             object with ``shape``, ``dtype`` and slicing.

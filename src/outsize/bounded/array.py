@@ -19,6 +19,9 @@ class BoundedArray:
     It is a pytree of ``data`` and one integer for each dynamic axis, so it passes through ``jax.jit``.
     ``jax.vmap`` adds leading axes to both. In results of `dynamic` the padding is zero.
 
+    ``jax.grad`` with respect to one needs ``allow_int=True``. A tangent has no sizes of its own: use
+    ``BoundedArray(tangent.data, value.shape)``.
+
     >>> import jax.numpy as jnp, outsize as oz
     >>> kept = oz.dynamic(lambda x: oz.compress(x > 0, x))(jnp.array([3, -1, 4]))
     >>> kept.data.tolist(), kept.shape, kept.to_array().tolist()

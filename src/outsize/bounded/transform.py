@@ -27,6 +27,20 @@ def dynamic(f: Callable[..., Any]) -> Callable[..., Any]:
     code works on them. They leave and enter as `BoundedArray`s. Arrays and numbers among the arguments
     are traced, and ``f`` is compiled once for each set of shapes, whatever the sizes turn out to be.
 
+    Strings and Python bools are static. A check that fails is an `OutsizeError`, or under ``jax.jit`` a
+    ``JaxRuntimeError`` with the same message. JAX traces with symbolic sizes of at least 1, and so:
+
+    - ``len(kept)`` and most comparisons of sizes are refused. ``kept.size == 0`` is false.
+    - ``kept[:1]`` is an error on an empty selection, and so is joining its ``kept[1:]`` to another array. In
+      a program that has ``kept[1:]``, ``kept.size - 1`` is never below 0.
+    - ``lax.top_k(kept, 3)`` needs 3 entries, even in a branch that is not taken. So may a slice of a slice.
+    - ``jnp.convolve``, ``jnp.interp``, ``jax.random.permutation`` and a search in such an array cannot be
+      traced, except ``searchsorted`` with ``method="compare_all"``.
+    - For ``prod``, ``cumprod`` and ``cummax`` along a dynamic axis, put ``jax.grad`` outside.
+    - A ``vmap`` inside uses one mask for all examples; ``jax.vmap(dynamic(f))`` gives each its own.
+    - A loop's carry cannot change size, and a size that differs at each step cannot leave the loop.
+    - Random numbers are those of the trimmed shape if the first axis alone is dynamic.
+
     >>> import jax, jax.numpy as jnp, outsize as oz
     >>> mean_log = oz.dynamic(lambda x: jnp.log(oz.compress(x > 0, x)).mean())
     >>> jax.grad(mean_log)(jnp.array([0.5, 0.0, 2.0])).tolist()

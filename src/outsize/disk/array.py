@@ -39,6 +39,9 @@ class DiskArray(Tracer):
     Its operators and methods are those of ``jax.Array``, and keep to the memory budget. Other JAX functions
     take it after `set_memory_budget`.
 
+    ``dtype`` follows the x64 setting, while ``np.asarray`` gives the file's own. An opened file is pickled by
+    name, and any other array by value. ``jax.device_get`` and ``jax.device_put`` leave it on disk.
+
     >>> import numpy as np, outsize as oz
     >>> x = oz.DiskArray.from_numpy(np.arange(6.0).reshape(2, 3))
     >>> x - 1

@@ -74,6 +74,11 @@ def fused(
     Its arguments may come from device, host and disk together. The backward pass keeps only the inputs, and
     recomputes the rest. If the function cannot run fused within the budget, the error names the intermediate.
 
+    A float may be recomputed, so an element on the threshold of a comparison can fall on each side in turn. A
+    value that is compared with its own maximum is still computed once. Inside ``jax.jit``, ``Space.Host`` is
+    part of a result's type, so pass that to another region or move it with ``jax.device_put``. The body of a
+    ``custom_call`` may have no effects.
+
     Args:
         out_spaces: A pytree prefix of the result, of ``"device"``, ``"host"``, ``"disk"``,
             ``jax.memory.Space`` and None. Under ``jax.jit``, ``Space.Host`` is pinned host memory.

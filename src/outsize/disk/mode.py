@@ -93,6 +93,10 @@ def set_memory_budget(
     returns to the default of half the available memory. A scratch folder on tmpfs, where files take up
     memory, needs ``allow_tmpfs``.
 
+    Other threads share the budget, but each makes this call itself to use plain JAX. A function that was
+    compiled before it compiles once more. With x64 off, JAX wraps a NumPy int64 operand before Outsize sees
+    it, as it does in memory; files and the arguments of `jit` are checked.
+
     >>> import jax.numpy as jnp, numpy as np, outsize as oz
     >>> oz.set_memory_budget("64MiB")
     >>> float(jnp.sum(oz.DiskArray.from_numpy(np.ones((4, 4)))))

@@ -19,6 +19,8 @@ class Profile:
     The bytes are counted where files are read, mapped and written, so they include scratch files and every
     iteration of a loop. A compressed chunk counts for its decoded size. ``peak_memory`` is how far this
     process's resident memory grew, which on a first call includes the compiler's.
+
+    Scattered rows of a cached file may count for their whole pages, which a plan does not foresee.
     """
 
     result: Any

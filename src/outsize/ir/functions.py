@@ -197,6 +197,9 @@ def _stack(f: Callable[..., Any], step: Transform, auxiliary: Auxiliary | None) 
 def transformation(rule: Callable[..., Any]) -> Callable[..., Transformed]:
     """Turn ``rule(f, *static, *args, **kwargs)`` into a transformation ``(f, *static) -> function``.
 
+    Transformations stack. Static arguments must be hashable, and ``1``, ``1.0`` and ``True`` count as
+    different.
+
     >>> @transformation
     ... def times(f, factor, x):
     ...     return factor * f(x)

@@ -41,6 +41,10 @@ def bind(eqn: JaxprEqn, operands: Sequence[Any], **changes: Any) -> list[Any]:
 class Interpreter:
     """Evaluates a jaxpr. Each subclass has a table of rules of its own.
 
+    Calls are inlined: ``jit``, ``checkpoint``, ``custom_jvp`` and ``custom_vjp``. So a custom derivative
+    applies to a ``grad`` inside the transformed function, and not to one around it. To keep such a call
+    whole, give it a rule that calls `bind`. Override `default` to carry values of a type of your own.
+
     >>> from outsize.extend import trace
     >>> class MaxPlus(Interpreter):
     ...     pass

@@ -70,6 +70,9 @@ def trace(f: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Program:
     Arguments are pytrees of arrays, scalars, tracers and ``jax.ShapeDtypeStruct``. What ``f`` closes
     over, tracers included, is in ``program.jaxpr.consts``.
 
+    The cache holds ``f`` weakly, and ``jax.clear_caches()`` empties it. With ``jax_explain_cache_misses`` on,
+    the logger ``outsize`` says what changed.
+
     >>> def predict(params, x):
     ...     return x * params["w"]
     >>> program = trace(predict, {"w": 2.0}, jax.ShapeDtypeStruct((3,), "float32"))

@@ -40,6 +40,19 @@ def xmap(
     ``f`` sees its arguments without their named axes. Arguments broadcast by name, and ``lax.psum`` and the
     other collectives work over a name.
 
+    Calls nest. ``pmax`` and ``pmin`` can be differentiated from outside, and ``axis_index_groups`` is
+    refused.
+
+    In a loop, a reduction over the name ends a pass over the axis, and later passes recompute what they need.
+    These are held whole: the operands of ``all_gather``, ``ppermute``, ``all_to_all`` and ``psum_scatter``;
+    the operands of a loop, a branch or a custom derivative with a collective inside; and a float that is
+    compared with its own ``pmax``. A collective under a condition that varies along the name is refused, as
+    is a mutable array.
+
+    A mesh axis that does not divide the size is left out with a warning, since XLA has given wrong gradients
+    on uneven shards. An array of an explicit mesh that ``f`` closes over makes every device do all the work.
+    A name of symbolic size runs at once, and has no ``pmean`` or ``axis_size``.
+
     Args:
         f: A function of positional arguments.
         in_axes: A pytree prefix of the arguments. An entry is ``{0: "i"}`` or ``["i", ...]``; a list

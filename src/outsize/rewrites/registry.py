@@ -64,11 +64,19 @@ def rewrite(*primitives: Primitive | str) -> Callable[[R], R]:
     It is called as ``function(node, context)``, and returns a `Replacement`, a JAX function of the node's
     operands, `Declined`, or None if the node is not of its kind.
 
+    - The replacement that saves most seconds wins, and among equals the first.
+      ``context.machine.seconds(read=, written=, operations=)`` prices work. A negative saving is refused;
+      give ``math.inf`` if the node could not run otherwise.
+    - A node's operands are already rewritten, and equal work is merged, so compare values with ``is``. The
+      replacement's own nodes are rewritten in turn.
+    - A rewrite cannot see who else uses the nodes of its pattern, so it should do little harm if they stay.
+    - The graph is already differentiated and batched, so a backward pass is another pattern.
+    - A call that fits in memory goes to ``jax.jit`` as it is, so a primitive still needs its lowering.
+
     >>> @rewrite(Primitive("twice"))
     ... def as_a_sum(node, context):
     ...     return lambda x: x + x
     """
-    # The first line of a built-in rewrite's docstring goes into the manual's table of primitives.
     if not primitives or not all(isinstance(p, Primitive | str) for p in primitives):
         raise ArgumentError(
             f'rewrite takes primitives or their names, as in @rewrite("sort"), not {primitives}.'

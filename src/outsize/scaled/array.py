@@ -41,6 +41,10 @@ class ScaledArray:
 
     Operators and indexing act as they do under `autoscale`, and round their result.
 
+    ``jax.numpy`` takes one only under `autoscale`. If the examples of a ``vmap`` share a scale, give
+    ``in_axes=ScaledArray(0, None)``. ``ScaledArray(data, scales, block=32)`` joins the two tensors of an MX
+    checkpoint. Four-bit data takes four bits an element in a saved file, and a byte elsewhere.
+
     >>> import jax.numpy as jnp, outsize as oz
     >>> x = oz.ScaledArray(jnp.array([1, 2, 3], jnp.float16), 2.0**40)
     >>> x

@@ -30,6 +30,9 @@ def as_scaled(
 ) -> Any:
     """Round ``x`` to ``dtype``, with the power-of-two scale that best uses that dtype's range.
 
+    An E8M0 scale follows section 6.3 of version 1.0 of the Microscaling specification, so the largest
+    elements of a block can clip, by up to 12.5% in MXFP8 and 25% in MXFP4.
+
     Args:
         x: An array, a `ScaledArray` to round again, or a pytree. In a pytree each float array is scaled,
             with a single scale if it lacks ``axis``, and other leaves are left alone.

@@ -39,6 +39,25 @@ def autoscale(f: Callable[..., Any]) -> Any:
 
     ``autoscale(f).report(*args, **kwargs)`` runs ``f`` and returns a table of the places where it rounds.
 
+    A result of one element is not rounded, and one that a cast has just rounded keeps that dtype. ``astype``
+    to a narrow float rounds at a measured scale. A loop's carry stays in float32 unless the body only passes
+    it on or multiplies by it, since in FP8 16 + 1 is 16. Limits:
+
+    - A product takes bfloat16 operands (float32 with float16 data) where no one scale could serve its sum, as
+      when scales vary along the summed axis. It can overflow above about 1e33.
+    - A long, thin float32 operand, as in the gradient of a linear model, stays in float32, since measuring it
+      would take a second pass. It can overflow above about 1e30.
+    - Matmuls stay in float32 inside ``shard_map``, the solvers of ``jnp.linalg``, and a ``while_loop`` whose
+      test is vmapped. On a GPU, FP8 operands are widened unless there is no batch axis and the sides are
+      multiples of 16 from 32 up.
+    - The range is float32's, without denormals. e4m3 and int8 hold a mask's infinities as data that
+      overflows, so ``mask * 1e-3`` is finite. Under an infinite or NaN scale, a zero of ``relu`` or of
+      padding can be NaN.
+    - After a narrow ``astype``, these get that dtype with no scale: bitcasts, callbacks, references,
+      ``lax.reduce``, primitives with no rule, and custom derivatives when ``jax.grad`` is outside. So does an
+      array that depends on no scaled argument, except in a backward pass.
+    - Integer and four-bit data cannot be differentiated through.
+
     >>> import jax.numpy as jnp, outsize as oz
     >>> x = oz.as_scaled(jnp.full(1024, 2.0**40), jnp.float8_e4m3fn)
     >>> float(oz.autoscale(lambda x: jnp.sqrt(x @ x))(x)) == 2.0**45

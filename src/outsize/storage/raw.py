@@ -215,7 +215,7 @@ class RawSink(Sink):
         self._unsent = 0
 
     def __getstate__(self) -> dict[str, object]:
-        # The lock that guards the gaps may be local to a host, and copies may be on several.
+        # The lock that guards the gaps is this process's, and copies may be in several.
         return vars(self) | {"_may_join": False}
 
     def write(self, start: Index, block: np.ndarray) -> None:
@@ -226,9 +226,7 @@ class RawSink(Sink):
                 if os.fstat(descriptor).st_size < self.file.size:  # writing would hide the loss
                     raise changed(path, "truncated")
                 for place, extent in self.placement.extents(start, block.shape):
-                    transfer.write_box(
-                        descriptor, extent, block[place], f"A block for {path}", self._may_join
-                    )
+                    transfer.write_box(descriptor, extent, block[place], path, self._may_join)
                     # Short runs leave pages unfinished, to be sent many times; the kernel bounds those.
                     if extent.segments()[1] >= transfer.LONG_RUN:
                         self._unsent += block[place].nbytes

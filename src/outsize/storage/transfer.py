@@ -9,6 +9,7 @@ import math
 import mmap
 from collections.abc import Iterator
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
@@ -20,7 +21,7 @@ from outsize.storage.boxes import WINDOW, Slices, as_bytes, c_strides, dot, narr
 from outsize.storage.files import read_into, write_from
 from outsize.system import pages
 from outsize.system.files import read_at, write_at
-from outsize.system.locks import WriterBar, locked
+from outsize.system.locks import WriterBar, lock_among_threads
 
 LONG_RUN = 32 * 1024
 _SHORT_ROW = 64  # bytes that are never worth a system call of their own
@@ -122,19 +123,19 @@ def read_box(descriptor: int, extent: Extent, out: np.ndarray, name: str) -> Non
         narrow(window.values, out[window.place], name)
 
 
-def write_box(descriptor: int, extent: Extent, block: np.ndarray, name: str, may_join: bool) -> None:
+def write_box(descriptor: int, extent: Extent, block: np.ndarray, path: Path, may_join: bool) -> None:
     # Joining runs rewrites the gaps, which belong to other writers: those are locked out meanwhile.
     gap = SEEK // 2
     joins = may_join and extent.segments(gap) != extent.segments() and extent.segments()[1] < LONG_RUN
-    with locked(descriptor, is_exclusive=joins) as is_locked:
+    with lock_among_threads(path).held(alone=joins):
         if runs := extent.direct_runs(block):
             for memory, offset in runs:
                 write_from(descriptor, memory, offset)
             return
-        for window in _windows(extent, block, gap if joins and is_locked else 0):
+        for window in _windows(extent, block, gap if joins else 0):
             if window.values.nbytes < window.length * len(window.offsets):
                 window.read(descriptor)
-            narrow(block[window.place], window.values, name)
+            narrow(block[window.place], window.values, f"A block for {path}")
             window.write(descriptor)
 
 

@@ -25,7 +25,9 @@ WRITE_ADVICE = "Check the path and its permissions" + ", and close what has it o
 
 _SYNC_WAIT, _SYNC_WRITE, _AT_FDCWD = 1, 2, -100  # Linux
 _F_PREALLOCATE, _F_FULLFSYNC, _F_ALLOCATEALL, _F_PEOFPOSMODE = 42, 51, 4, 3  # macOS
-_END_OF_FILE_INFO, _MOST_DESCRIPTORS = 6, 8192  # Windows
+_BASIC_INFO, _END_OF_FILE_INFO, _MOST_DESCRIPTORS = 0, 6, 8192  # Windows, as are the next two lines
+_READ_ATTRIBUTES, _SHARE_ALL, _OPEN_EXISTING, _MAY_BE_FOLDER = 0x80, 7, 3, 0x02000000
+_TICKS_BEFORE_1970 = 11_644_473_600 * 10**7
 _PAUSES = (0.01, 0.03, 0.1, 0.3, 1.0)
 _ACLS = ("system.posix_acl_access", "system.posix_acl_default")
 
@@ -164,9 +166,17 @@ def copy_access_lists(path: Path, model: Path) -> None:
                 os.removexattr(path, name)
 
 
-def change_time(status: os.stat_result) -> int:
-    """Return when a file was last written, or moved or linked if the system records that."""
-    return status.st_mtime_ns if WINDOWS else status.st_ctime_ns
+def change_time(path: str, status: os.stat_result) -> int:
+    """Return when a file was last written, moved or linked. A copy cannot keep this time."""
+    if not WINDOWS:
+        return status.st_ctime_ns
+    # There, Python's `st_ctime` is the time of creation. FAT has no time of change, and gives zero.
+    libc.CreateFileW.restype, times = Long, (Long * 5)()
+    handle = libc.CreateFileW(path, _READ_ATTRIBUTES, _SHARE_ALL, None, _OPEN_EXISTING, _MAY_BE_FOLDER, None)
+    if handle != -1:
+        libc.GetFileInformationByHandleEx(Pointer(handle), _BASIC_INFO, times, ctypes.sizeof(times))
+        libc.CloseHandle(Pointer(handle))
+    return max(status.st_mtime_ns, 100 * (times[3] - _TICKS_BEFORE_1970))
 
 
 def is_in_memory(folder: Path) -> bool:

@@ -5,12 +5,11 @@ import errno
 import os
 import signal
 import sys
+import threading
 import weakref
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, ClassVar
-
-from outsize.system.libc import UNSUPPORTED
 
 if TYPE_CHECKING:
     from filelock import BaseFileLock
@@ -21,7 +20,7 @@ _MOST_BARS = 64
 def try_lock(path: Path) -> "BaseFileLock | None":
     """Take a lock that ends with this process at the latest. None if someone has it.
 
-    Where the file system has no locks, this raises an OSError with one of the `UNSUPPORTED` codes.
+    Where the file system has no locks, this raises an OSError with a code of `libc.UNSUPPORTED`.
     """
     import filelock
 
@@ -33,26 +32,44 @@ def try_lock(path: Path) -> "BaseFileLock | None":
     return lock
 
 
-@contextlib.contextmanager
-def locked(descriptor: int, *, is_exclusive: bool) -> Iterator[bool]:
-    """Wait for an advisory lock on an open file. Give False where there are none."""
-    if sys.platform == "win32":  # whose locks would make the others' reads and writes fail
-        yield False
-        return
-    import fcntl
+class SharedLock:
+    """Many threads may hold it together, or one alone.
 
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX if is_exclusive else fcntl.LOCK_SH)
-        is_held = True
-    except OSError as error:
-        if error.errno not in UNSUPPORTED:
-            raise
-        is_held = False
-    try:
-        yield is_held
-    finally:
-        if is_held:  # closing would not do, if a child was forked meanwhile
-            fcntl.flock(descriptor, fcntl.LOCK_UN)
+    >>> lock = SharedLock()
+    >>> with lock.held(alone=False), lock.held(alone=False):
+    ...     pass
+    """
+
+    def __init__(self) -> None:
+        self._entry, self._left = threading.Lock(), threading.Condition()
+        self._sharers = 0
+
+    @contextlib.contextmanager
+    def held(self, *, alone: bool) -> Iterator[None]:
+        with self._entry:
+            if alone:
+                with self._left:
+                    self._left.wait_for(lambda: not self._sharers)
+                yield
+                return
+            with self._left:
+                self._sharers += 1
+        try:
+            yield
+        finally:
+            with self._left:
+                self._sharers -= 1
+                self._left.notify()
+
+
+_of_files: weakref.WeakValueDictionary[tuple[int, Path], SharedLock] = weakref.WeakValueDictionary()
+_looking_up = threading.Lock()
+
+
+def lock_among_threads(path: Path) -> SharedLock:
+    """Return this process's lock for a file. It asks nothing of the file system, which may have no locks."""
+    with _looking_up:
+        return _of_files.setdefault((os.getpid(), path), SharedLock())  # a forked child starts afresh
 
 
 class WriterBar:

@@ -193,7 +193,7 @@ RULES: dict[str, TilingRule] = {}
 
 
 def rule(*names: str) -> Callable[[TilingRule], TilingRule]:
-    """Register how primitives tile. The docstring's first line goes into the manual."""
+    """Register how primitives tile."""
 
     def register(function: TilingRule) -> TilingRule:
         RULES.update(dict.fromkeys(names, function))

@@ -29,6 +29,10 @@ class CustomOp(UserOp):
     as a NumPy array, and assigning to a slice of a result writes one. Results start as zeros, and can be read
     back. While they run, ``self.budget`` is the number of bytes that the operation may hold.
 
+    Indices are integers, ``...`` and slices with no step. The inputs are stored before it runs. It has first
+    derivatives in reverse mode only, runs once for each element under ``vmap`` and on one worker of a
+    cluster, and starts over in a resumed run. Under plain ``jax.jit`` with no budget set, it is a callback.
+
     >>> import outsize as oz
     >>> class RunningTotal(oz.CustomOp):
     ...     def output_type(self, x):

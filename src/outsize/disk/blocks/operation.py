@@ -31,6 +31,11 @@ class BlockParallelOp(UserOp):
     Blocks have one length along every axis, chosen from the budget; the last along an axis may be shorter.
     ``self.grids[i]`` is the number of blocks along each axis of input ``i``.
 
+    The table of block indices is built in Python and held in memory. Floats are summed in at least float32.
+    Another ``combine`` works in the result's dtype, and its gradient stores a block for each part.
+    ``jax.jvp`` does not apply directly, though ``jax.hessian`` does. Define the class method
+    ``from_inputs(*types, **options)`` if the constructor needs the inputs' shapes.
+
     >>> import numpy as np, outsize as oz
     >>> class RowSums(oz.BlockParallelOp):
     ...     def output_shape(self, shape):

@@ -98,7 +98,7 @@ def _external_files(dataset: Any) -> Iterator[File]:
 
 def _find(given: Path, holder: Path, name: str) -> Path:
     """Where HDF5 finds a source file. It drops the folders of an absolute name, but not of a relative one."""
-    relative = Path(given.name) if given.is_absolute() else given
+    relative = Path(given.name) if given.root else given
     beside = holder.parent / relative
     for place in (holder.parent / given, beside, relative, resolve(holder).parent / relative):
         if place.is_file():

@@ -11,7 +11,7 @@ import re
 from collections.abc import Callable, Container, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from outsize.storage.contents import MAX_JSON, damaged, optional
 from outsize.storage.files import PARTIAL, changed, reading, stamp
@@ -77,6 +77,11 @@ def shared_context() -> Any:
     return tensorstore().Context({"cache_pool": {"total_bytes_limit": 0}, "file_io_sync": False, **limits})
 
 
+class _Times(NamedTuple):
+    modified: int
+    changed: int
+
+
 @dataclass(frozen=True)
 class Folder(Store):
     path: Path
@@ -121,22 +126,26 @@ class Folder(Store):
         return hashed.hexdigest()
 
     def change_times(self, keys: Iterable[str]) -> Iterator[int | None]:
-        return (status and change_time(status) for status in map(self._status, keys))
+        return (times and times.changed for times in map(self._times, keys))
 
     def check_unchanged(self, keys: Iterable[str], since: int, absent: Container[str]) -> None:
         """Times stand in for a list of every chunk. The keys in ``absent`` are known to have been so."""
         for key in keys:
-            status = self._status(key)
-            if change_time(status) <= since if status else key in absent:
+            times = self._times(key)
+            if times.changed <= since if times else key in absent:
                 continue
             # A file that was moved in keeps its old time, and one that is gone has none: ask the folder.
-            folder = next(filter(None, (self._status(str(parent)) for parent in Path(key).parents)), None)
+            folder = next(filter(None, (self._times(str(parent)) for parent in Path(key).parents)), None)
             if folder is None:
                 raise changed(self.path, "deleted")
-            if any(s and min(s.st_mtime_ns, change_time(s)) > since for s in (status, folder)):
+            if min(folder) > since or (times and min(times) > since):
                 raise changed(
-                    self.path / key, "changed" if status else "deleted, or a file beside it changed,"
+                    self.path / key, "changed" if times else "deleted, or a file beside it changed,"
                 )
+
+    def _times(self, key: str) -> _Times | None:
+        status = self._status(key)
+        return status and _Times(status.st_mtime_ns, change_time(f"{self.path}/{key}", status))
 
     def _status(self, key: str) -> os.stat_result | None:
         try:
