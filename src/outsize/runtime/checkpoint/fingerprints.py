@@ -22,7 +22,7 @@ from outsize.storage.boxes import WINDOW, fit
 from outsize.storage.chunked import digest
 from outsize.version import __version__
 
-_ADDRESS = re.compile(r" at 0x[0-9a-f]+")
+_ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")  # in capitals on Windows
 
 
 def _hashed(description: object) -> str:
