@@ -7,7 +7,9 @@ import jax
 import numpy as np
 import pytest
 
-from tests import wine  # noqa: F401
+from tests import wine
+
+wine.complete()
 
 # A shell's background job ignores SIGINT, and some tests press Ctrl-C.
 signal.signal(signal.SIGINT, signal.default_int_handler)

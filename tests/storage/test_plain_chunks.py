@@ -1,5 +1,7 @@
 """Large Zarr chunks, which are decoded without a library's copies."""
 
+from importlib.metadata import distributions
+
 import numpy as np
 import pytest
 import xarray as xr
@@ -56,6 +58,7 @@ def test_an_absent_chunk_can_be_an_error(tmp_path):
 
 
 @pytest.mark.parametrize("codec", ["none", "zstd", "version 2"])
+@pytest.mark.skipif(not any(distributions(name="outsize")), reason="xarray finds only an installed Outsize")
 def test_zarr_reads_the_chunks_that_are_written_for_xarray(tmp_path, codec):
     values, options = sample((8, 200, 250)), dict(CODECS[codec])
     x = xr.DataArray(values, name="x").chunk(chunked_array_type="outsize") + 1
