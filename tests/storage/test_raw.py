@@ -1,6 +1,7 @@
 """The reader and writer that all uncompressed layouts share."""
 
 import itertools
+import mmap
 import os
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -170,3 +171,28 @@ def test_arrays_in_memory_are_identified_by_their_values():
     values = sample((50, 4))
     assert MemorySource(values, "a").identity() == MemorySource(np.asfortranarray(values), "b").identity()
     assert MemorySource(values, "a").identity() != MemorySource(values[::-1], "a").identity()
+
+
+@pytest.mark.linux_only("mincore")
+def test_the_first_touch_of_a_result_is_not_taken_for_the_cost_of_mapping(tmp_path, transfers):
+    want = np.arange(3000 * 1024, dtype="i4").reshape(-1, 1024)
+    np.save(tmp_path / "x.npy", want)
+    source, rows = open_source(tmp_path / "x.npy"), np.arange(1900)
+    out = np.frombuffer(mmap.mmap(-1, len(rows) * want[0].nbytes), "i4").reshape(len(rows), -1)
+    transfers.clear()
+    source.take(rows, [0], out)  # each row is the first to touch its page
+    np.testing.assert_array_equal(out, want[rows])
+    assert not transfers
+
+
+@pytest.mark.linux_only("mincore")
+def test_mapping_is_tried_again_after_a_stretch_of_small_pages(tmp_path, monkeypatch, transfers):
+    want = np.arange(60_000 * 256, dtype="i4").reshape(-1, 256)
+    np.save(tmp_path / "x.npy", want)
+    source, rows = open_source(tmp_path / "x.npy"), np.arange(0, len(want), 12)
+    out = np.empty_like(want[rows])
+    monkeypatch.setattr(pages, "faults", itertools.chain([0], itertools.repeat(len(rows))).__next__)
+    transfers.clear()
+    source.take(rows, [0], out)
+    np.testing.assert_array_equal(out, want[rows])
+    assert 0 < sum(transfers) < out.nbytes / 8

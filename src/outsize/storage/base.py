@@ -36,11 +36,9 @@ class Loan:
         """Take the view's pages out of resident memory."""
 
 
-def copy_rows(table: np.ndarray, rows: np.ndarray, out: np.ndarray, places: np.ndarray) -> None:
-    """Do ``out[places] = table[rows]`` in pieces that stay in the cache."""
-    count = max(min(2**19, out.nbytes // 8) // max(out[:1].nbytes, 1), 1)
-    for first in range(0, len(rows), count):
-        out[places[first : first + count]] = np.take(table, rows[first : first + count], 0)
+def rows_in_cache(out: np.ndarray) -> int:
+    """Return how many rows to stage at a time on their way to ``out``."""
+    return max(min(2**19, out.nbytes // 8) // max(out[:1].nbytes, 1), 1)
 
 
 class Source(abc.ABC):
@@ -81,7 +79,9 @@ class Source(abc.ABC):
         is_new = np.diff(rows, prepend=-1) > 0
         found = np.empty((np.count_nonzero(is_new), *out.shape[1:]), out.dtype)
         self.take(rows[is_new], [0] * (out.ndim - 1), found)
-        copy_rows(found, is_new.cumsum() - 1, out, places)
+        numbers, count = is_new.cumsum() - 1, rows_in_cache(out)
+        for first in range(0, len(rows), count):
+            out[places[first : first + count]] = np.take(found, numbers[first : first + count], 0)
 
     def prefetch(self, start: Index, size: Index) -> None:  # noqa: B027
         """Hint that the box will be read soon. Holds none of this process's memory."""

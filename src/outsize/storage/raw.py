@@ -137,8 +137,9 @@ class RawSource(Source):
         with self.file.opened() as descriptor:
             if row.segments(math.inf)[1] <= 2 * transfer.LONG_RUN:
                 pitch, out = first.strides[0], out.transpose(order)
-                done = transfer.map_rows(descriptor, row, pitch, rows, out, np.arange(len(rows)))
-                return transfer.read_rows(descriptor, row, pitch, rows[done:], out[done:], self.name)
+                for left in transfer.map_rows(descriptor, row, pitch, rows, out, np.arange(len(rows))):
+                    transfer.read_rows(descriptor, row, pitch, rows[left], out[left], self.name)
+                return
         super().take(rows, start, out)
 
     def gather(self, rows: np.ndarray, places: np.ndarray, out: np.ndarray) -> None:
@@ -150,8 +151,8 @@ class RawSource(Source):
             """Copy some of the rows, and return the positions of those that are left to be read."""
             row = Extent(at.offset, at.shape[1:], at.strides[1:], at.dtype)
             with self.file.opened() as descriptor:
-                done = transfer.map_rows(descriptor, row, at.strides[0], rows[part], out, places[part])
-            return part[done:]
+                left = transfer.map_rows(descriptor, row, at.strides[0], rows[part], out, places[part])
+            return np.concatenate([part[:0], *(part[stretch] for stretch in left)])
 
         if out.nbytes < _WORTH_A_THREAD:
             left = mapped(np.arange(len(rows)))

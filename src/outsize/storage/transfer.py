@@ -16,7 +16,7 @@ from numpy.lib.array_utils import byte_bounds
 
 from outsize import meter
 from outsize.machine import SEEK
-from outsize.storage.base import copy_rows
+from outsize.storage.base import rows_in_cache
 from outsize.storage.boxes import WINDOW, Slices, as_bytes, c_strides, dot, narrow, tiles
 from outsize.storage.files import read_into, write_from
 from outsize.system import pages
@@ -28,6 +28,7 @@ _SHORT_ROW = 64  # bytes that are never worth a system call of their own
 _MOST_MAPPED = 6  # bytes of small pages for each byte of the rows in them
 _FEWEST_MAPPED = 32  # rows that pay for a map
 _WINDOWS_IN_A_MAP = 8
+_FIRST_STRETCH = 16  # where mapping does not pay, one row in so many is read before it is tried again
 _READS_IN_A_FAULT = 3  # reading so many rows takes as long as mapping the small pages around one
 _MAX_SEGMENTS = 2048  # of one window, which bounds the lists of their offsets
 
@@ -165,14 +166,24 @@ def read_rows(descriptor: int, row: Extent, pitch: int, rows: np.ndarray, out: n
 
 
 def map_rows(
-    descriptor: int,
-    row: Extent,
-    pitch: int,
-    rows: np.ndarray,
-    out: np.ndarray,
-    places: np.ndarray,
+    descriptor: int, row: Extent, pitch: int, rows: np.ndarray, out: np.ndarray, places: np.ndarray
+) -> list[slice]:
+    """Like `read_rows`, with no system call for each row. Return the stretches of rows that are left to read.
+
+    One part of a file may be cached in small pages and the next in huge ones, so mapping gets more tries.
+    """
+    left, done, stretch = [], 0, -(-len(rows) // _FIRST_STRETCH)
+    while done < len(rows):
+        mapped = _map_first_rows(descriptor, row, pitch, rows[done:], out, places[done:])
+        left.append(slice(done + mapped, done + mapped + stretch if mapped else len(rows)))
+        done, stretch = left[-1].stop, 4 * stretch
+    return left
+
+
+def _map_first_rows(
+    descriptor: int, row: Extent, pitch: int, rows: np.ndarray, out: np.ndarray, places: np.ndarray
 ) -> int:
-    """Like `read_rows`, with no system call for each row. Return how many of the first rows it has read.
+    """Copy rows from a map for as long as that pays, and return how many.
 
     They go to their ``places`` in ``out``. Only cached pages are mapped, since a fault would read far around
     its page, and could not report an error.
@@ -184,9 +195,8 @@ def map_rows(
         return 0
     starts, bar, done = row.offset + rows.astype(np.int64) * span, WriterBar(descriptor), 0
     try:
-        faults = pages.faults()
-        for done in () if bar.is_too_late else _copy_windows(descriptor, starts, out, places):
-            if _READS_IN_A_FAULT * (pages.faults() - faults) > done >= _FEWEST_MAPPED:
+        for done, faults in () if bar.is_too_late else _copy_windows(descriptor, starts, out, places):
+            if _READS_IN_A_FAULT * faults > done >= _FEWEST_MAPPED:
                 break  # the file is cached in small pages, and the rows are far apart
     finally:
         bar.lift()
@@ -200,14 +210,19 @@ def _holds_huge_pages(out: np.ndarray) -> bool:
     return out.nbytes >= 2 * pages.HUGE_PAGE
 
 
-def _copy_windows(descriptor: int, starts: np.ndarray, out: np.ndarray, places: np.ndarray) -> Iterator[int]:
-    """Copy the rows at these offsets, and yield how many are done after each window of the file.
+def _copy_windows(
+    descriptor: int, starts: np.ndarray, out: np.ndarray, places: np.ndarray
+) -> Iterator[tuple[int, int]]:
+    """Copy the rows at these offsets. After each window, yield the rows done and the file's page faults.
 
     A window takes as much memory as the result. One fault loads a huge page if the map holds all of it, so
     only windows of whole ones may share a map.
     """
     unit, windows = (pages.HUGE_PAGE, _WINDOWS_IN_A_MAP) if _holds_huge_pages(out) else (1, 1)
     window, span, done = out.nbytes // unit * unit, out[:1].nbytes, 0
+    target = out.reshape(len(out), -1).view(f"V{span}")[:, 0]
+    # Filled, and apart from `out`, so that a fault while rows are staged is the file's.
+    staged, faults = np.ones(rows_in_cache(out) * span, np.uint8).view(target.dtype), 0
     while done < len(starts):
         offset = int(starts[done])
         first = offset - offset % unit
@@ -217,8 +232,13 @@ def _copy_windows(descriptor: int, starts: np.ndarray, out: np.ndarray, places: 
             return
         if (memory := pages.map_bytes(descriptor, first, end + -end % unit - first)) is None:
             return
-        table = memory[offset - first : end - first].view(out.dtype).reshape(-1, *out.shape[1:])
+        table = memory[offset - first : end - first].view(target.dtype)
         for stop in stops:
-            copy_rows(table, (starts[done:stop] - offset) // span, out, places[done:stop])
+            for low in range(done, stop, len(staged)):
+                part = slice(low, min(low + len(staged), stop))
+                rows, before = (starts[part] - offset) // span, pages.faults()
+                found = table.take(rows, out=staged[: len(rows)], mode="clip")
+                faults += pages.faults() - before
+                target[places[part]] = found
             pages.drop_pages(*byte_bounds(memory))
-            yield (done := stop)
+            yield (done := stop), faults
