@@ -61,6 +61,7 @@ class Spread(NamedTuple):
 
 
 _ready = []  # in a contender's own process, its job
+_times = []  # and the seconds of its calls
 
 
 def _warm_up(prepare, *args):
@@ -68,7 +69,8 @@ def _warm_up(prepare, *args):
     _ready.append(prepare(*args))
     with PeakMemory() as peak:
         sample = np.array(_ready[0]()[-4:])
-        if seconds(_ready[0]) < 1:  # the allocator may hold more on a later call
+        _times.append(seconds(_ready[0]))
+        if _times[0] < 1:  # the allocator may hold more on a later call
             _ready[0]()
     return sample, peak.growth
 
@@ -79,8 +81,9 @@ def _run():
     A virtual machine soon hands free memory back to its host, and the call that fetches it again pays
     for the wait between turns. That is lost in a long call.
     """
-    first = seconds(_ready[0])
-    return first if first > LONG else seconds(_ready[0])
+    os.sync()  # or the kernel slows this contender's writes for what the last one left unwritten
+    _times.append(seconds(_ready[0]))
+    return _times[-1] if min(_times) > LONG else seconds(_ready[0])
 
 
 def contest(contenders, *args):
