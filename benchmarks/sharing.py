@@ -52,6 +52,7 @@ def shares_on(workers, paths):
             harness.require_agreement(harness.readable(got)[::999], harness.readable(want)[::999], name, 1e-4)
             work = client.run(lambda dask_worker: dask_worker.work).values()
             tasks = ", ".join(str(share["tasks"]) for share in work)
+            print(name, workers, tasks, flush=True)
             yield [name, workers, tasks, ", ".join(str(share["nbytes"] // harness.MIB) for share in work)]
 
 
