@@ -16,7 +16,7 @@ _ARRAYS_IN_CACHE = 4  # so many of a block's largest array fit in a core's cache
 _LONGEST_TILE = 0.25  # seconds; Ctrl-C waits for the tiles in flight
 _ALIGNMENT = 64
 _FEW_TILES = 16
-_ROWS_TO_MERGE = 64
+_ROWS_TO_MERGE, _MOST_TO_MERGE = 64, 256  # a product needs the latter to pay for packing its operands
 _SHORTEST_ROW = 32  # elements whose time it takes to start on a row of a block
 
 
@@ -145,11 +145,13 @@ class TileSearch:
         # With long rows, merging the partial results of a block of only a few costs more than the cache
         # saves.
         merges = any(loop in accumulator.loops for accumulator in model.nest.accumulators)
-        for_merging = min(16 * model.states(tile) * steps_per_byte, _ROWS_TO_MERGE) * merges
+        for_merging = min(16 * model.states(tile) * steps_per_byte, _MOST_TO_MERGE) * merges
         size = int(max(room * steps_per_byte, for_merging, self.least[loop], 8 * self.halo[loop], 1))
         step = self.alignments[loop]
         size = step << (-(-size // step) - 1).bit_length()
-        return sized(size) if 2 * size <= tile[loop] else tuple(tile)
+        # A block is a copy, so one that leaves the cache anyway has to save much memory.
+        fewest = 4 if for_merging > 4 * self.machine.cache * steps_per_byte else 2
+        return sized(size) if fewest * size <= tile[loop] else tuple(tile)
 
     def _stencil_block(self, tile: Sizes) -> tuple[int, ...]:
         """Cut a tile evenly along the loops whose rims then cost least, until a stage stays in the cache."""
