@@ -111,3 +111,11 @@ def test_a_kernel_for_a_gpu_widens_thin_narrow_products_wherever_it_is_traced():
     module = jax.export.export(jax.jit(function), platforms=["cuda"])(*types).mlir_module()
     products = [line for line in module.splitlines() if "stablehlo.dot_general" in line]
     assert products and not any("xi8>" in line for line in products)
+
+
+@pytest.mark.parametrize("budget", ["256KiB", "64MiB"])
+def test_results_follow_a_committed_argument(budget):
+    w = jax.device_put(W, jax.devices("cpu")[2])
+    got, want = oz.jit(gradient, budget=budget)(w, on_disk(X)), jax.jit(gradient)(w, X)
+    assert_same(got, want)
+    assert (got.devices(), got.committed) == (want.devices(), want.committed)

@@ -348,3 +348,18 @@ def test_the_gradient_of_an_update_that_spans_an_axis(f):
 def test_numbers_drawn_by_rejection_are_those_of_jax(draw):
     rates = np.abs(normal(900, 20)) * 12
     check(lambda rates: draw(jax.random.key(5), rates), rates, budget=2**17)
+
+
+def test_a_convolution_with_a_kernel_for_each_place():
+    def convolve(images, kernels):
+        layout = "NHWC", "HWIO", "NHWC"
+        return lax.conv_general_dilated_local(images, kernels, (2, 2), "VALID", (2, 2), None, None, layout)
+
+    check(convolve, normal(400, 8, 8, 4), normal(4, 4, 16, 4, seed=1), budget="128KiB")
+
+
+def test_a_few_singular_vectors_of_each_matrix_in_a_batch():
+    def leading(a):
+        return abs(jnp.linalg.svd(a, full_matrices=False)[0][..., :2])
+
+    check(leading, normal(300, 40, 6) * 2.0 ** np.arange(6, dtype="f4"), budget="128KiB")

@@ -25,8 +25,12 @@ WANT = sample((40, 6))
 @pytest.mark.posix_only("flock")
 @pytest.mark.parametrize("name", ["x.npy", "x.safetensors", "x.zarr", "x.h5"])
 def test_saving_and_sorting_where_flock_is_unsupported(tmp_path, monkeypatch, name):
-    def unsupported(*arguments):
-        raise OSError(524, os.strerror(524))
+    import fcntl
+
+    def unsupported(descriptor, operation, flock=fcntl.flock):
+        if operation != fcntl.LOCK_UN:  # a lock of an earlier test may be collected meanwhile
+            raise OSError(524, os.strerror(524))
+        flock(descriptor, operation)
 
     monkeypatch.setattr("fcntl.flock", unsupported)
     oz.save(tmp_path / name, want := sample((100_000,)))
