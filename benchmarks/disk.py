@@ -114,17 +114,18 @@ def narrow():
 def time_and_memory(paths):
     run = on_files(logistic_gradient)
     with PeakMemory() as peak:
-        return harness.fastest(lambda: run(*paths), 5), peak
+        time = harness.fastest(lambda: run(*paths), 5)
+    return time, peak.growth
 
 
 def scaling():
     rows = []
     for elements in (ELEMENTS // 2, ELEMENTS * 5):
         with harness.folder() as where:
-            time, peak = harness.apart(
+            time, growth = harness.apart(
                 time_and_memory, harness.write_table(where, elements // COLUMNS, COLUMNS)
             )
-        rows.append((elements * 4 / 2**30, time, peak.growth / MIB))
+        rows.append((elements * 4 / 2**30, time, growth / MIB))
     cells = [
         [f"{size:.2f} GiB", f"{t:.2f} s", f"{t / rows[0][1]:.1f}", f"{mib:.0f} MiB"] for size, t, mib in rows
     ]
