@@ -52,7 +52,7 @@ SEARCHES = {
 @pytest.mark.parametrize("name", SEARCHES)
 def test_what_is_built_on_a_search_merges(name):
     table = np.linspace(-2, 2, LENGTH, dtype=np.float32) ** 3
-    plan = check(SEARCHES[name], table, 4 * normal(10_007), budget=BUDGET, tolerance=1e-3)
+    plan = check(SEARCHES[name], table, 4 * normal(30_011), budget=BUDGET, tolerance=1e-3)
     assert "merge search" in str(plan) and len(plan.passes) < 20
 
 
@@ -133,6 +133,18 @@ SETS = {
     "inverse order": lambda x, y: y.at[jnp.argsort(x, descending=True)].set(x),
     "permutation": lambda x, y: jax.random.permutation(jax.random.key(0), x),
 }
+
+
+@pytest.mark.parametrize(
+    ("fill", "mode"),
+    [(LENGTH - 1, "fill"), slow(LENGTH, "fill"), slow(LENGTH, "clip"), slow(-1, "fill"), slow(None, "clip")],
+)
+def test_a_mask_shorter_than_its_table_compacts_it(fill, mode):
+    def rises(x):
+        (at,) = jnp.nonzero(x[2:] > x[:-2], size=LENGTH, fill_value=fill)
+        return x.at[at].get(mode=mode, fill_value=-7 if mode == "fill" else None)
+
+    assert methods(check_bits(rises, normal(LENGTH), budget=BUDGET)).isdisjoint(SHUFFLES)
 
 
 @pytest.mark.slow

@@ -139,7 +139,7 @@ ENDS = {
     "first many": lambda x: [column[:9001] for column in lax.sort_key_val(x, jnp.flip(x))],
     "last many": lambda x: (jnp.argsort(x)[-9001:], jnp.sort(x, descending=True)[5:9000:2]),
     "top k": lambda x: lax.top_k(x, 9001),
-    "top k of lanes": lambda x: lax.top_k(x[:50_000].reshape(-1, 2), 2000, axis=0),
+    "top k of lanes": lambda x: lax.top_k(x[:50_000].reshape(-1, 2), 6000, axis=0),
     "partition": lambda x: jnp.partition(x, 20_000),
     "argpartition": lambda x: jnp.argpartition(x, 20_000),
 }

@@ -37,6 +37,8 @@ class _Nonzero(NamedTuple):
         return viewed(mask, (*self.lanes, self.length))
 
     def compact(self, mask: Array, table: Array, fill: Array) -> Array:
+        if table.shape[len(self.lanes)] > self.length:  # a slice is stored, even one of everything
+            table = lax.slice_in_dim(table, 0, self.length, axis=len(self.lanes))
         return CompactRows(self.positions.shape[-1])(self.view(mask), table, fill)[0]
 
 
@@ -118,13 +120,16 @@ def _at_positions(found: _Nonzero, graph: Graph, context: RewriteContext) -> Ite
         if picked.plain(indices) is not found.positions or not indexes_rows(node, count):
             continue
         fill, part = filling.describe(indices), Addressing.of(node).part
-        if not (fill and fill.constant is not None and table.shape[: count + 1] == (*found.lanes, length)):
+        # A mask that compares neighbours is shorter than the table.
+        rows = table.shape[count]
+        is_covered = rows >= length if node.name == "gather" else rows == length
+        if not (fill and fill.constant is not None and is_covered and table.shape[:count] == found.lanes):
             continue
         if context.is_large(part.nbytes) and table.nbytes / found.mask.size <= context.machine.row:
             is_clamped = node.params["mode"] == Mode.CLIP or (
                 node.name == "gather" and node.params["mode"] != Mode.FILL_OR_DROP
             )
-            row = min(max(fill.low, 0), length - 1) if is_clamped or 0 <= fill.low < length else None
+            row = min(max(fill.low, 0), rows - 1) if is_clamped or 0 <= fill.low < rows else None
             if node.name == "gather":
                 yield _with_own_fill(found, node, graph) or _compaction(found, node, row)
             elif row is None or node.name == "scatter-add":
