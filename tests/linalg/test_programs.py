@@ -239,6 +239,23 @@ def test_svd_is_backward_stable(dtype, using, eigh_budget, svd_budget, rows):
         assert_backward_stable(u[:, :M] * s @ vt, a, 2)
 
 
+@pytest.mark.parametrize(
+    ("rows", "kept", "budget"),
+    [(61, M, 200_000), (3001, M, 600_000), pytest.param(3001, 3, 600_000, marks=slow)],
+    ids=["in one kernel", "by blocks", "leading vectors"],
+)
+def test_singular_vectors_of_huge_numbers_are_orthonormal(rows, kept, budget):
+    def f(a):
+        u, s, vt = jnp.linalg.svd(a, full_matrices=False)
+        return u[:, :kept], s, vt[:kept]
+
+    a = with_spectrum(np.linspace(1e38, 2e37, M), rows, np.complex64)
+    u, s, vt = map(np.asarray, oz.jit(f, budget=budget)(on_disk(a)))
+    assert_orthonormal(u)
+    np.testing.assert_allclose(s, np.linspace(1e38, 2e37, M), rtol=1e-5)
+    np.testing.assert_allclose(a.astype(complex) @ adjoint(vt) / s[:kept], u, atol=1e-5)
+
+
 @pytest.mark.parametrize(("using", "budget"), [("whole", 48_000), pytest.param("jacobi", 14_000, marks=slow)])
 def test_a_matrix_that_is_not_finite_has_no_spectrum(using, budget):
     a = definite(3, M, M)
