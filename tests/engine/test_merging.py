@@ -7,6 +7,7 @@ import pytest
 from jax import lax
 from jax.scipy import stats
 
+from outsize.ir import compat
 from tests.engine.helpers import check, normal, slow
 from tests.engine.test_selection import awkward, check_bits, methods, reads
 
@@ -150,6 +151,8 @@ def test_a_mask_shorter_than_its_table_compacts_it(fill, mode):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", SETS)
 def test_what_is_built_on_a_sort_shuffles_no_more(name):
+    if name == "exclusive or" and compat.REDUCTIONS_DROP_NAN:
+        pytest.skip("it pads with a minimum, in which this version's jax.jit passes over NaN")
     x, y = (awkward(LENGTH, seed=seed).round(3) for seed in (0, 5))
     assert methods(check_bits(SETS[name], x, y, budget=BUDGET)).isdisjoint(SHUFFLES)
 

@@ -1,9 +1,10 @@
 """Recognising searches and tests of membership in long tables, and the lookups at the positions they find."""
 
 import functools
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Literal
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -13,7 +14,7 @@ from outsize.external.merge_search import Answer, MergeSearch, Neighbour
 from outsize.external.nonzero import indexes_rows
 from outsize.external.sort import zero_below
 from outsize.ir.editing import Edit
-from outsize.ir.graph import Graph, LibraryCall, Node, Value, needed
+from outsize.ir.graph import ArrayFunction, Graph, LibraryCall, Node, Value, needed
 from outsize.rewrites.index_values import IndexValues, unshaped
 from outsize.rewrites.library_calls import SEARCHES, is_call_of
 from outsize.rewrites.registry import RewriteContext
@@ -35,13 +36,18 @@ def merge_searches(graph: Graph, context: RewriteContext) -> Iterator[Edit]:
             continue
         if context.is_large(table.nbytes) and keys.size * _PAGE > table.nbytes:
             for side in _SIDES:
-                searches = (
-                    functools.partial(jnp.searchsorted, side=side, method=m)
-                    for m in ("scan", "scan_unrolled")
-                )
-                if any(is_call_of(call, search) for search in searches):
+                if any(is_call_of(call, search) for search in _binary_searches(side)):
                     yield _merge(call, side, graph)
                     break
+
+
+def _binary_searches(side: str) -> Iterator[ArrayFunction]:
+    def under_gradient(search: Callable[..., Array], table: Array, keys: Array) -> Array:
+        return jax.vjp(search, table, keys)[0]  # which may move work out of the loop
+
+    searches = [functools.partial(jnp.searchsorted, side=side, method=m) for m in ("scan", "scan_unrolled")]
+    yield from searches
+    yield from (functools.partial(under_gradient, search) for search in searches)
 
 
 def _merge(call: LibraryCall, side: Literal["left", "right"], graph: Graph) -> Edit:
