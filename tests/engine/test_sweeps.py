@@ -138,6 +138,10 @@ LOSSES = {
     "accuracy": lambda z, y: picked(z, y)[..., 0] * (1 + (z.argmax(-1) % 2 == 0)),
     "reshaped": lambda z, y: picked(z.reshape(-1, z.shape[-1]), y.ravel()),
     "shifted": lambda z, y: picked(z[:, :-1], y[:, 1:]),
+    "shifted and reshaped": lambda z, y: picked((z / 2)[:, :-1].reshape(-1, z.shape[-1]), y[:, 1:].ravel()),
+    "capped and reshaped": lambda z, y: picked(jnp.tanh(z / 9).reshape(-1, z.shape[-1]) * 9, y.ravel()),
+    "one_hot and reshaped": lambda z, y: LOSSES["one_hot"](z.reshape(-1, z.shape[-1]), y.ravel()),
+    "padded vocabulary": lambda z, y: picked(z[..., :-5], y % 1496),
 }
 
 

@@ -21,6 +21,7 @@ from outsize.planner.locations import Medium
 from outsize.planner.materialize import must_materialize
 from outsize.planner.plan import Plan
 from outsize.planner.rounding import deciding_floats
+from outsize.rewrites.rearranged_products import without_rearranging
 from outsize.rewrites.registry import RewriteContext
 from outsize.rewrites.softmax import without_waiting
 from outsize.tiling.blocks import RELABELLING, BlockOp, Part
@@ -264,13 +265,11 @@ def _deciding(graph: Graph) -> set[Value]:
     return set(deciding_floats(replace(graph, nodes=nodes)))
 
 
-def sweep_products(graph: Graph, context: RewriteContext) -> Graph:
-    """Return a graph in which sweeps stand for the reductions of such products, where that pays."""
-    products = [node for node in graph.nodes if _expands(node, context.machine)]
-    if context.fits or not products:
-        return graph
+def _worth_sweeping(graph: Graph, machine: Machine) -> tuple[set[Node], set[Node]]:
+    """Return the products for which sweeps pay, and the reductions in which they end."""
+    products = [node for node in graph.nodes if _expands(node, machine)]
     deciding, chosen, reductions = _deciding(graph), set(), set[Node]()
-    for expanse in _expanses(graph, products, context.machine):
+    for expanse in _expanses(graph, products, machine):
         if not reductions.isdisjoint(expanse.reductions):  # as for the gradient of the scores
             continue
         if reason := expanse.obstacle(graph, deciding):
@@ -278,9 +277,22 @@ def sweep_products(graph: Graph, context: RewriteContext) -> Graph:
         else:
             chosen.add(expanse.product)
             reductions.update(expanse.reductions)
+    return chosen, reductions
+
+
+def sweep_products(graph: Graph, context: RewriteContext) -> Graph:
+    """Return a graph in which sweeps stand for the reductions of such products, where that pays."""
+    expands = functools.partial(_expands, machine=context.machine)
+    if context.fits or not any(map(expands, graph.nodes)):
+        return graph
+    chosen, reductions = _worth_sweeping(graph, context.machine)
+    if (plainer := without_rearranging(graph, expands)) is not graph:
+        found = _worth_sweeping(plainer, context.machine)
+        if len(found[0]) > len(chosen):
+            graph, (chosen, reductions) = plainer, found
     if not chosen:
         return graph
-    products = []
+    products: list[Node] = []
 
     def visit(builder: Builder, node: Node, operands: list[Value]) -> list[Value]:
         builder.replace = functools.partial(without_waiting, context=context) if node in reductions else None
@@ -350,7 +362,7 @@ def _sweeps(
 def recompute_scores(plan: Plan) -> Graph | None:
     """Return a graph that recomputes the operand of a softmax which a plan spills, or None if it spills none.
 
-    This serves the products that no sweep can follow, such as logits that are reshaped or sliced.
+    This serves the products that no sweep can follow, such as logits that are strided or joined.
     """
     graph, spilled = plan.graph, []
     products = [n for n in graph.nodes if _expands(n, plan.machine) and not _has_short_rows(n, plan.machine)]
