@@ -4,8 +4,11 @@ import logging
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
+from scipy.spatial.distance import cdist
 
+import outsize as oz
 from tests.engine.helpers import check, normal
 
 X, Y = normal(1501, 3), normal(203, 3, seed=1)
@@ -44,6 +47,19 @@ def test_distances(f, is_written_out, caplog):
     with caplog.at_level(logging.DEBUG, "outsize"):
         check(f, X, Y, budget="256KiB")
     assert ("term_by_term taken" in caplog.text) == is_written_out
+
+
+@pytest.mark.slow
+@pytest.mark.cpu_only("a GPU sums short rows well")
+def test_longer_rows_are_written_out_for_many_pairs_but_not_for_a_gradient(caplog):
+    x, y = normal(6001, 20) / 4, normal(5700, 20, seed=1) / 4
+    with caplog.at_level(logging.DEBUG, "outsize"):
+        oz.jit(gradient, budget="32MiB").explain(x, y)
+        oz.jit(squared, budget="32MiB").explain(x, y[:999])
+        assert "longer_sums taken" not in caplog.text
+        found = oz.jit(lambda x, y: jnp.exp(-squared(x, y)).sum(1), budget="32MiB")(x, y)
+    assert "longer_sums taken" in caplog.text
+    np.testing.assert_allclose(found, np.exp(-cdist(x, y, "sqeuclidean")).sum(1), rtol=1e-5)
 
 
 def test_the_points_are_read_once():

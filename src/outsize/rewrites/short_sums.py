@@ -10,13 +10,15 @@ import operator
 import jax.numpy as jnp
 from jax import Array, lax
 
+from outsize.ir.editing import Edit, edited, users_of
 from outsize.ir.evaluation import apply
-from outsize.ir.graph import Node, Replacement, Value
+from outsize.ir.graph import ArrayFunction, Graph, Node, Replacement, Value
 from outsize.ir.primitives import ELEMENTWISE
-from outsize.rewrites.registry import Proposal, RewriteContext, rewrite
+from outsize.rewrites.registry import Proposal, RewriteContext, graph_rewrite, logger, rewrite
 from outsize.tiling.rules import Flow, tiling_of
 
-_MOST_TERMS, _MOST_NODES = 16, 8
+_FEW_TERMS, _MOST_TERMS, _MOST_NODES = 16, 32, 8
+_MANY_PAIRS = 2**25  # enough to repay compiling more than a few terms, in a call or two
 _LEAST_REUSE = 4  # of each element of an operand
 
 
@@ -50,14 +52,36 @@ def _expression(root: Value) -> tuple[list[Node], list[Value]] | None:
 
 @rewrite("reduce_sum")
 def term_by_term(node: Node, context: RewriteContext) -> Proposal:
-    (operand,), axes = node.inputs, tuple(node.params["axes"])
-    if axes != (operand.ndim - 1,) or not 1 < operand.shape[-1] <= _MOST_TERMS:
-        return None
-    if context.machine.is_accelerator or not context.is_large(operand.nbytes) or operand.dtype.itemsize < 4:
-        return None
-    if not (found := _expression(operand)):
-        return None
-    nodes, leaves = found
+    found = _expression(node.inputs[0]) if 1 < _terms(node, context) <= _FEW_TERMS else None
+    return Replacement(_written_out(*found), found[1]) if found else None
+
+
+@graph_rewrite
+def longer_sums(graph: Graph, context: RewriteContext) -> Graph:
+    """More terms pay only if nothing else needs them, as a gradient does."""
+    sums = [node for node in graph.nodes if _FEW_TERMS < _terms(node, context) <= _MOST_TERMS]
+    if not sums:
+        return graph
+    users, edits = users_of(graph), []
+    for node in sums:
+        found = _expression(node.inputs[0]) if node.outputs[0].size >= _MANY_PAIRS else None
+        if found and {user for inner in found[0] for user in users[inner.outputs[0]]} <= {node, *found[0]}:
+            logger.debug("rewrite longer_sums taken for %r", node)
+            edits.append(Edit(node.outputs, _written_out(*found), found[1]))
+    return edited(graph, edits)
+
+
+def _terms(node: Node, context: RewriteContext) -> int:
+    """Return the length of the rows that a node sums, or 0 if it is no large sum of rows on a CPU."""
+    if node.name != "reduce_sum" or tuple(node.params["axes"]) != (node.inputs[0].ndim - 1,):
+        return 0
+    (operand,) = node.inputs
+    is_slow = not context.machine.is_accelerator and operand.dtype.itemsize >= 4
+    return operand.shape[-1] if is_slow and context.is_large(operand.nbytes) else 0
+
+
+def _written_out(nodes: list[Node], leaves: list[Value]) -> ArrayFunction:
+    (operand,) = nodes[-1].outputs
 
     def term(arrays: tuple[Array, ...], i: int) -> Array:
         def coordinate(x: Array) -> Array:
@@ -80,4 +104,4 @@ def term_by_term(node: Node, context: RewriteContext) -> Proposal:
     def total(*arrays: Array) -> Array:
         return functools.reduce(operator.add, (term(arrays, i) for i in range(operand.shape[-1])))[..., 0]
 
-    return Replacement(total, leaves)
+    return total
