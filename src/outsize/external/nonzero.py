@@ -37,8 +37,7 @@ class _Nonzero(NamedTuple):
         return viewed(mask, (*self.lanes, self.length))
 
     def compact(self, mask: Array, table: Array, fill: Array) -> Array:
-        if table.shape[len(self.lanes)] > self.length:  # a slice is stored, even one of everything
-            table = lax.slice_in_dim(table, 0, self.length, axis=len(self.lanes))
+        table = lax.slice_in_dim(table, 0, self.length, axis=len(self.lanes))
         return CompactRows(self.positions.shape[-1])(self.view(mask), table, fill)[0]
 
 

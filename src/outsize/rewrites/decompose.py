@@ -66,6 +66,11 @@ def empty(node: Node, context: RewriteContext) -> Proposal:
     return lambda: jnp.zeros(node.outputs[0].shape, node.outputs[0].dtype)
 
 
+@rewrite("slice")
+def slice_everything(node: Node, context: RewriteContext) -> Proposal:
+    return _same if node.inputs[0].shape == node.outputs[0].shape else None
+
+
 @rewrite("pad")
 def pad_nothing(node: Node, context: RewriteContext) -> Proposal:
     if not any(map(any, node.params["padding_config"])):
