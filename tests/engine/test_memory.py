@@ -7,10 +7,13 @@ import shutil
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import jax
 import pytest
 
+from outsize.runtime.monitors import HeapMonitor
+from outsize.system import resources
 from tests.engine.measured import BUDGET, CHUNKED, PROGRAMS, write_files
 
 MIB = 2**20
@@ -86,3 +89,17 @@ def test_ignoring_workspaces_would_be_noticed(measure):
 @pytest.mark.slow
 def test_never_trimming_would_be_noticed(measure):
     assert beyond_budget(measure(["large scatter"], HOARDING, "never_trim"))
+
+
+def test_the_heap_is_trimmed_before_a_step_that_would_not_fit_beside_it(monkeypatch):
+    held, trims = [0], []
+    monkeypatch.setattr(resources, "resident", lambda: held[0])
+    monkeypatch.setattr(resources.Trimmer, "now", lambda self: trims.append(held[0]))
+    monitor = HeapMonitor(100 * MIB)
+    small, keeping = (SimpleNamespace(memory=30 * MIB, resident=kept * MIB) for kept in (0, 60))
+    held[0] = 70 * MIB
+    monitor.enter(small)
+    assert not trims
+    for step in keeping, small, keeping:  # as in a loop
+        monitor.enter(step)
+    assert trims == [70 * MIB]

@@ -35,8 +35,14 @@ class HeapMonitor(Monitor):
 
     def __init__(self, budget: int) -> None:
         self._trim = Trimmer(budget)
+        self._seen: set[int] = set()
+        self._kept = 0
 
     def enter(self, step: Step) -> None:
+        if id(step) not in self._seen:  # later turns of a loop do reuse the buffers of the first
+            self._seen.add(id(step))
+            self._trim.make_room(step.memory + max(step.resident - self._kept, 0))
+        self._kept = step.resident
         self.leave(step)
 
     def leave(self, step: Step) -> None:

@@ -123,6 +123,11 @@ class Trimmer:
         elif hasattr(libc, "malloc_trim"):
             libc.malloc_trim(0)
 
+    def make_room(self, needed: int) -> None:
+        """Trim before work that takes so many bytes, since buffers of new sizes seldom reuse old ones."""
+        if resident() + needed > self.ceiling + self.budget // 8:
+            self.now()
+
     def __call__(self) -> None:
         if (now := time.monotonic()) < self._due:
             return
