@@ -18,25 +18,6 @@ def _is_large(node: Node, context: RewriteContext) -> bool:
     return context.is_large(math.prod(matrix.shape[-2:]) * matrix.dtype.itemsize)
 
 
-def _scaled_qr(a: Array) -> tuple[Array, Array]:
-    """Return the thin QR of matrices that fit a kernel, with huge columns scaled down by a power of two.
-
-    LAPACK divides by each column's length, and XLA flushes a reciprocal that is subnormal to zero.
-    """
-    factor = 2.0 ** (jnp.finfo(a.dtype).maxexp // 2)
-    sizes = jnp.maximum(abs(a.real), abs(a.imag)) if jnp.iscomplexobj(a) else abs(a)
-    is_huge = sizes.max(-2, keepdims=True) > factor
-    q, r = lax.linalg.qr(jnp.where(is_huge, a * (1 / factor), a), full_matrices=False)
-    return q, jnp.where(is_huge, r * factor, r)
-
-
-def thin_qr(a: Array, context: RewriteContext) -> tuple[Array, Array]:
-    """Return a thin QR whose Q is orthonormal however large the numbers are, as an SVD's vectors must be."""
-    if context.is_large(math.prod(a.shape[-2:]) * a.dtype.itemsize):
-        return lax.linalg.qr(a, full_matrices=False)  # by blocks, or on the host, which flushes nothing
-    return _scaled_qr(a)
-
-
 class RowBlocks(NamedTuple):
     """The rows of a tall matrix below its top square, cut into ``number`` blocks.
 
@@ -66,7 +47,7 @@ class RowBlocks(NamedTuple):
 
     def shortened(self, a: Array, *others: Array) -> list[Array]:
         """Return a shorter matrix with the R of ``a``, and other matrices with their rows rotated alike."""
-        bases, triangles = _scaled_qr(self.blocks(a))
+        bases, triangles = lax.linalg.qr(self.blocks(a), full_matrices=False)
         rotated = [jnp.matmul(bases.conj().mT, self.blocks(b), precision="highest") for b in others]
         return [
             jnp.concatenate([x[..., : self.top, :], rest.reshape(*x.shape[:-2], -1, x.shape[-1])], -2)
@@ -84,8 +65,8 @@ def tall_qr(node: Node, context: RewriteContext) -> Proposal:
         return Declined("it is not a thin factorisation without pivoting")
 
     def factorise(a: Array) -> tuple[Array, Array]:
-        bases, triangles = _scaled_qr(cut.blocks(a))
-        mixing, r = thin_qr(cut.shortened(a)[0], context)
+        bases, triangles = lax.linalg.qr(cut.blocks(a), full_matrices=False)
+        mixing, r = lax.linalg.qr(*cut.shortened(a), full_matrices=False)
         lower = jnp.matmul(bases, mixing[..., columns:, :].reshape(triangles.shape), precision="highest")
         lower = lower.reshape(*batch, -1, columns)[..., : rows - columns, :]
         return jnp.concatenate([mixing[..., :columns, :], lower], -2), r
@@ -118,8 +99,8 @@ def svd_by_qr(node: Node, context: RewriteContext) -> Proposal:
     def decompose(a: Array) -> Array | tuple[Array, ...]:
         tall = a if rows > columns else a.mT
         if not has_vectors:
-            return lax.linalg.svd(thin_qr(tall, context)[1], compute_uv=False)[..., wanted]
-        q, u, s, vt = thin_svd(tall, context)
+            return lax.linalg.svd(lax.linalg.qr(tall, full_matrices=False)[1], compute_uv=False)[..., wanted]
+        q, u, s, vt = thin_svd(tall)
         u, s, vt = jnp.matmul(q, u[..., wanted], precision="highest"), s[..., wanted], vt[..., wanted, :]
         if is_full:
             u = jnp.concatenate([u, lax.linalg.qr(q, full_matrices=True)[0][..., rank:]], -1)
@@ -128,7 +109,7 @@ def svd_by_qr(node: Node, context: RewriteContext) -> Proposal:
     return Replacement(decompose, saving=math.inf)
 
 
-def thin_svd(tall: Array, context: RewriteContext) -> tuple[Array, ...]:
+def thin_svd(tall: Array) -> tuple[Array, ...]:
     """Return ``q, u, s, vt``, whose product is the matrix."""
-    q, r = thin_qr(tall, context)
+    q, r = lax.linalg.qr(tall, full_matrices=False)
     return q, *lax.linalg.svd(r, full_matrices=False)

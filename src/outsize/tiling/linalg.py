@@ -2,7 +2,9 @@
 
 import functools
 from collections.abc import Sequence
+from dataclasses import replace
 
+import jax.numpy as jnp
 from jax import Array
 
 from outsize.ir.graph import DType, Node
@@ -65,7 +67,20 @@ def factorisation(node: Node) -> Tiling:
     rows, columns = node.inputs[0].shape[-2:]
     cost = 8 * MULTIPLY_ADD * rows * columns * min(rows, columns)
     workspace = 3 if node.name in ("eig", "eigh", "schur", "svd") else 0.5
-    return batched(node, node.inputs[0].ndim - 2, cost=cost, workspace=workspace)
+    tiling = batched(node, node.inputs[0].ndim - 2, cost=cost, workspace=workspace)
+    return replace(tiling, emit=_scaled_qr) if node.name == "qr" and not node.params["pivoting"] else tiling
+
+
+def _scaled_qr(tile: TileContext, a: Array) -> list[Array]:
+    """Factorise with huge columns scaled down by a power of two, as an SVD that is built on this needs.
+
+    LAPACK divides by each column's length, and XLA flushes a reciprocal that is subnormal to zero.
+    """
+    factor = 2.0 ** (jnp.finfo(a.dtype).maxexp // 2)
+    sizes = jnp.maximum(abs(a.real), abs(a.imag)) if jnp.iscomplexobj(a) else abs(a)
+    is_huge = (sizes > factor).any(-2, keepdims=True)
+    q, r = tile.bind(jnp.where(is_huge, a * (1 / factor), a))
+    return [q, jnp.where(is_huge, r * factor, r)]
 
 
 @rule("lu_pivots_to_permutation", "tridiagonal_solve")

@@ -1,7 +1,5 @@
 """The Hermitian eigenproblem and the square SVD: `whole` if that fits, and otherwise by `jacobi`."""
 
-import functools
-
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -11,7 +9,7 @@ from outsize.external.linalg.rewriting import in_lapack_types, matrix_bytes, row
 from outsize.external.linalg.whole import WholeEigh, WholeSVD
 from outsize.ir.graph import Node
 from outsize.rewrites.registry import Proposal, RewriteContext, rewrite
-from outsize.rewrites.tsqr import outgrows_kernel, selected, thin_qr
+from outsize.rewrites.tsqr import outgrows_kernel, selected
 
 _MARGIN = 1.25  # of the shift over the spectral radius, which keeps the condition number under 10
 
@@ -68,11 +66,7 @@ def large_svd(node: Node, context: RewriteContext) -> Proposal:
     if rows != columns or not outgrows_kernel(node, context):
         return None
     wanted, whole = selected(node), WholeSVD(node.params["compute_uv"])
-    solve = (
-        whole
-        if _fits_in_task(node, whole.copies, context)
-        else functools.partial(_jacobi_svd, context=context)
-    )
+    solve = whole if _fits_in_task(node, whole.copies, context) else _jacobi_svd
 
     def decompose(a: Array) -> list[Array]:
         values, *vectors = solve(a)
@@ -83,12 +77,12 @@ def large_svd(node: Node, context: RewriteContext) -> Proposal:
     return in_lapack_types(decompose, node)
 
 
-def _jacobi_svd(a: Array, context: RewriteContext) -> list[Array]:
+def _jacobi_svd(a: Array) -> list[Array]:
     largest = jnp.abs(a).max((-2, -1))
     scales = jnp.stack([largest, jnp.zeros_like(largest)], -1)
     values, rows = _in_order(*OrthogonalizeRows(is_shifted=False)(a, scales), descending=True)
     # The vectors of tiny singular values are mostly rounding errors, and a QR makes them orthogonal.
-    v, _ = thin_qr(rows.conj().mT, context)
-    u, r = thin_qr(jnp.matmul(a, v, precision="highest"), context)
+    v, _ = lax.linalg.qr(rows.conj().mT)
+    u, r = lax.linalg.qr(jnp.matmul(a, v, precision="highest"))
     is_negative = jnp.diagonal(r, axis1=-2, axis2=-1).real < 0
     return [values, u, jnp.where(is_negative[..., None, :], -v, v).conj().mT]

@@ -10,7 +10,7 @@ from outsize.external.linalg.reflectors import ApplyQ
 from outsize.ir.graph import Node, Replacement, Value
 from outsize.ir.primitives import ELEMENTWISE
 from outsize.rewrites.registry import Proposal, RewriteContext, pattern, rewrite
-from outsize.rewrites.tsqr import RowBlocks, thin_qr, thin_svd
+from outsize.rewrites.tsqr import RowBlocks, thin_svd
 
 _FEW = 4  # a few vectors are at most one in so many
 
@@ -61,7 +61,7 @@ def leading_vectors(node: Node, context: RewriteContext) -> Proposal:
     # Dividing a @ v by the singular values would lose orthogonality where those are small.
     def from_short_vectors(a: Array, short: Array) -> Array:
         a, v = (a, short.conj().T) if is_tall else (a.T, short.conj())
-        q, r = thin_qr(jnp.matmul(a, v[:, :count], precision="highest"), context)
+        q, r = lax.linalg.qr(jnp.matmul(a, v[:, :count], precision="highest"), full_matrices=False)
         u = jnp.where(jnp.diagonal(r).real < 0, -q, q)
         u = u if is_tall else u.T
         return lax.slice(u, starts, limits, strides)
@@ -97,9 +97,9 @@ def _projection(node: Node, side: int, context: RewriteContext) -> Proposal:
         columns = jnp.moveaxis(b, summed[1 - side][0], 0).reshape(len(a), -1)
         if is_q:
             shorter, columns = cut.shortened(a, columns)
-            found = _adjoint_times(thin_qr(shorter, context)[0], columns)
+            found = _adjoint_times(lax.linalg.qr(shorter, full_matrices=False)[0], columns)
         else:
-            q, u, _, _ = thin_svd(a, context)
+            q, u, _, _ = thin_svd(a)
             found = _adjoint_times(u, _adjoint_times(q, columns))
         return (found.T if side else found).reshape(node.outputs[0].shape)
 
