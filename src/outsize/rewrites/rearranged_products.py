@@ -14,7 +14,6 @@ from jax import Array, lax
 from outsize.ir.graph import ArrayFunction, Graph, Node, Replacement, Value, rebuild
 from outsize.ir.primitives import ELEMENTWISE
 
-Shape = tuple[int, ...]
 NodeTest = Callable[[Node], bool]
 
 
@@ -22,8 +21,8 @@ class AxisChange(NamedTuple):
     """A reshape of some neighbouring axes or, with an ``offset``, a slice or a padding with zeros of one."""
 
     start: int
-    before: Shape
-    after: Shape
+    before: tuple[int, ...]
+    after: tuple[int, ...]
     offset: int | None = None  # where the old first element is on the new axis
 
     @classmethod
@@ -60,7 +59,7 @@ class AxisChange(NamedTuple):
     def at(self, start: int) -> Self:
         return self._replace(start=start)
 
-    def shape(self, old: Shape, new: Shape) -> Shape:
+    def shape(self, old: tuple[int, ...], new: tuple[int, ...]) -> tuple[int, ...]:
         return (*old[: self.start], *new, *old[self.start + len(self.before) :])
 
     def is_padding(self, ndim: int) -> Array:
@@ -96,7 +95,7 @@ def _free_axes(product: Node, side: int) -> tuple[list[int], int]:
 def _dot(product: Node, operands: Sequence[Array], changes: dict[int, AxisChange]) -> Array:
     """Multiply operands of which some have been changed. Changed axes are all free, or all summed."""
 
-    def renumbered(side: int, axes: Sequence[int]) -> Shape:
+    def renumbered(side: int, axes: Sequence[int]) -> tuple[int, ...]:
         if not (change := changes.get(side)):
             return tuple(axes)
         growth, new = len(change.after) - len(change.before), change.inverse.axes
