@@ -345,7 +345,7 @@ def test_the_gradient_of_an_update_that_spans_an_axis(f):
     ],
     ids=["poisson", "gamma", "batch of gammas", "part", "batch"],
 )
-def test_numbers_drawn_by_rejection_are_those_of_jax(draw):
+def test_numbers_drawn_by_rejection_are_those_of_jax(draw, optimised):
     rates = np.abs(normal(900, 20)) * 12
     check(lambda rates: draw(jax.random.key(5), rates), rates, budget=2**17)
 

@@ -54,9 +54,20 @@ def large(x):
 
 
 @pytest.mark.sampled(1)
-@pytest.mark.parametrize("f", [indexed, in_control_flow, in_a_body, large])
+@pytest.mark.parametrize("f", [indexed, in_a_body, large])
 def test_a_function_may_make_references(f):
     check(f, normal(6000, 3), budget=32768)
+
+
+def test_references_in_control_flow():
+    # jax.jit of JAX 0.10 misses that the loop's condition reads a reference, so NumPy is the reference.
+    x = normal(6000, 3)
+    want = 8 * np.arange(4)[:, None] * x.sum(0)
+    row = 1 if x.sum() > 0 else 2
+    want[row] += row * x.sum(0)
+    total, turns = oz.jit(in_control_flow, budget=32768)(on_disk(x))
+    np.testing.assert_allclose(total, want, rtol=1e-4)
+    assert turns == 3
 
 
 def test_references_under_plain_jit():

@@ -14,6 +14,8 @@ T = TypeVar("T")
 
 # On the CPU, a large maximum or minimum may pass over a NaN.
 REDUCTIONS_DROP_NAN = jax.__version_info__ < (0, 12)
+# On the CPU, a small product with the algorithm BF16_BF16_F32 does not compile.
+SMALL_DOTS_LACK_BF16 = jax.__version_info__ < (0, 12)
 
 FUSED_CALL = "outsize_fused_call"
 # Primitives that only call a jaxpr.
@@ -37,6 +39,11 @@ def call_body(eqn: JaxprEqn) -> ClosedJaxpr:
 def closed(jaxpr: Any) -> ClosedJaxpr:
     """``jaxpr`` with its constants attached; before 0.12 an open jaxpr is of another class."""
     return jaxpr if isinstance(jaxpr, ClosedJaxpr) else ClosedJaxpr(jaxpr, ())
+
+
+def lacks_constants(jaxpr: Any) -> bool:
+    """Return True for an open jaxpr whose constants are kept elsewhere, so that it cannot be `closed`."""
+    return not isinstance(jaxpr, ClosedJaxpr) and bool(jaxpr.constvars)
 
 
 def scan_counts(params: Mapping[str, Any]) -> tuple[int, int]:

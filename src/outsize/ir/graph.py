@@ -198,7 +198,7 @@ def bodies(node: Node) -> Iterator[ClosedJaxpr]:
     """Yield the jaxprs among a node's parameters, such as the branches of a conditional."""
     for parameter in node.params.values():
         for item in parameter if isinstance(parameter, tuple) else [parameter]:
-            if hasattr(item, "eqns"):
+            if hasattr(item, "eqns") and not compat.lacks_constants(item):
                 yield item
 
 

@@ -5,8 +5,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 import jax.numpy as jnp
-from jax import Array
+import numpy as np
+from jax import Array, lax
 
+from outsize.ir import compat
 from outsize.ir.graph import DType, Node
 from outsize.tiling import widening
 from outsize.tiling.elementwise import decoded
@@ -38,6 +40,9 @@ def dot(node: Node) -> Tiling:
     factors = parallel(result.shape) + [Factor(node.inputs[0].shape[a], Kind.REDUCED) for a in contracted[0]]
 
     def product(tile: TileContext, sides: Sequence[Array], dtype: DType) -> Array:
+        if compat.SMALL_DOTS_LACK_BF16 and node.params["precision"] is lax.DotAlgorithmPreset.BF16_BF16_F32:
+            narrow = [decoded(x).astype(jnp.bfloat16) for x in sides]
+            return tile.bind(*narrow, precision=None, preferred_element_type=np.dtype("f4"))[0].astype(dtype)
         bind = functools.partial(tile.bind, preferred_element_type=dtype)
         widen = functools.partial(widening.for_matmul, numbers=(contracted, batch))
         return widening.on_any_platform(bind, list(map(decoded, sides)), dtype, widen)[0]
